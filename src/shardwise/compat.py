@@ -1,0 +1,1 @@
+"""Every private or renamed API of torch and transformers that Shardwise needs."""

@@ -1,0 +1,20 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Seeded, and with no deadline: a run must not depend on chance or on the machine's load.
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def outside_data():
+    """The folder of test data that others wrote."""
+    folder = os.environ.get("SHARDWISE_TEST_DATA")
+    if not folder:
+        pytest.skip("SHARDWISE_TEST_DATA is not set")
+    return Path(folder)
