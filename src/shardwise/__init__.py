@@ -2,6 +2,9 @@
 
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
+from shardwise.ops.experts import experts
+from shardwise.ops.gmm import gmm, gmm_backward, tgmm
+from shardwise.ops.softmax import scaled_softmax
 
 __all__ = [
     "Mesh",
@@ -10,4 +13,9 @@ __all__ = [
     "Segment",
     "Shard",
     "UsageError",
+    "experts",
+    "gmm",
+    "gmm_backward",
+    "tgmm",
+    "scaled_softmax",
 ]
