@@ -16,6 +16,6 @@ __all__ = [
     "experts",
     "gmm",
     "gmm_backward",
-    "tgmm",
     "scaled_softmax",
+    "tgmm",
 ]

@@ -1,0 +1,105 @@
+"""The experts layer and its backward pass as torch.library ops.
+
+Both take `operands`: x, the routing weights, then weight, a and b of gate_up and of down.
+"""
+
+from collections.abc import Sequence
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import backends
+from shardwise.ops.experts import reference
+from shardwise.ops.experts.layer import Projection
+from shardwise.ops.experts.routing import Routing
+
+_OPERANDS = 8
+
+
+def _kernels(backend: str | None, operands: Sequence[Any]) -> ModuleType:
+    """Fast kernels never see an empty operand."""
+    chosen = backends.load("experts", backend, operands[0].device, operands[0].dtype)
+    return chosen if all(t is None or t.numel() for t in operands) else reference
+
+
+def _layer(operands: Sequence[Any], scale: float) -> tuple[Tensor, Tensor, Projection, Projection]:
+    x, weights, gate_up, gate_up_a, gate_up_b, down, down_a, down_b = operands
+    return (
+        x,
+        weights,
+        Projection(gate_up, gate_up_a, gate_up_b, scale),
+        Projection(down, down_a, down_b, scale),
+    )
+
+
+@torch.library.custom_op("shardwise::experts", mutates_args=())
+def experts_op(
+    x: Tensor,
+    weights: Tensor,
+    gate_up: Tensor,
+    gate_up_a: Tensor | None,
+    gate_up_b: Tensor | None,
+    down: Tensor,
+    down_a: Tensor | None,
+    down_b: Tensor | None,
+    slots: Tensor,
+    tokens: Tensor,
+    rows: Tensor,
+    bounds: Tensor,
+    scale: float,
+    activation: str,
+    backend: str | None,
+) -> tuple[Tensor, Tensor]:
+    operands = (x, weights, gate_up, gate_up_a, gate_up_b, down, down_a, down_b)
+    routing = Routing(slots, tokens, rows, bounds)
+    return _kernels(backend, operands).forward(*_layer(operands, scale), routing, activation)
+
+
+@torch.library.custom_op("shardwise::experts_backward", mutates_args=())
+def _backward_op(
+    operands: Sequence[Tensor | None],
+    needs: Sequence[bool],
+    grad: Tensor,
+    preactivation: Tensor,
+    routing: Sequence[Tensor],
+    scale: float,
+    activation: str,
+    backend: str | None,
+) -> list[Tensor]:
+    """Only the gradients that are needed, as an op cannot return None."""
+    grads = _kernels(backend, operands).backward(
+        grad, preactivation, *_layer(operands, scale), Routing(*routing), activation, needs
+    )
+    return [grad for grad, needed in zip(grads, needs, strict=True) if needed]
+
+
+@experts_op.register_fake
+def _shapes(x: Tensor, weights: Tensor, gate_up: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
+    return x.new_empty(x.shape), x.new_empty(weights.numel(), gate_up.shape[1])
+
+
+@_backward_op.register_fake
+def _gradient_shapes(operands: Sequence[Any], needs: Sequence[bool], *_: Any) -> list[Tensor]:
+    return [t.new_empty(t.shape) for t, needed in zip(operands, needs, strict=True) if needed]
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.options = inputs[-3:]
+    ctx.save_for_backward(output[1], *inputs[:-3])
+    ctx.mark_non_differentiable(output[1])
+    ctx.set_materialize_grads(False)
+
+
+def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    preactivation, *saved = ctx.saved_tensors
+    operands, routing = saved[:_OPERANDS], saved[_OPERANDS:]
+    needs = ctx.needs_input_grad[:_OPERANDS]
+    grads = iter(_backward_op(operands, needs, grad, preactivation, routing, *ctx.options))
+    return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
+
+
+experts_op.register_autograd(_backward, setup_context=_save)

@@ -1,0 +1,213 @@
+"""The public grouped matmuls: everything is checked here, then dispatched."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from shardwise.errors import UsageError
+from shardwise.ops import backends
+from shardwise.ops.gmm import library
+from shardwise.ops.gmm.bounds import check_local_groups
+from shardwise.ops.operands import (
+    FLOATS,
+    INTEGERS,
+    autocast,
+    check_dtype,
+    check_same,
+    check_shape,
+    check_tensor,
+)
+
+
+def gmm(
+    lhs: Tensor,
+    rhs: Tensor,
+    group_sizes: Tensor,
+    *,
+    transpose_rhs: bool = False,
+    group_offset: int | Tensor | None = None,
+    existing_out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Multiply each group of consecutive rows by its own matrix: [m, k] x [g, k, n] -> [m, n].
+
+    Args:
+        lhs: The rows, sorted by group.
+        rhs: One matrix per local group; [g, n, k] with `transpose_rhs`.
+        group_sizes: Each group's row count, int32 or int64. Never read back from a GPU.
+        group_offset: The group that `rhs[0]` belongs to, when `rhs` holds only some groups.
+        existing_out: Supplies the rows that are in no local group, which are otherwise zero.
+            It is not written.
+        out_dtype: By default, that of `lhs`.
+        backend: "cpu", "triton", "reference", or None for the fastest.
+    """
+    tensors = (lhs, rhs, group_sizes, group_offset, existing_out)
+    if has_torch_function(tensors):
+        return handle_torch_function(
+            gmm,
+            tensors,
+            lhs,
+            rhs,
+            group_sizes,
+            transpose_rhs=transpose_rhs,
+            group_offset=group_offset,
+            existing_out=existing_out,
+            out_dtype=out_dtype,
+            backend=backend,
+        )
+    backends.check_name(backend)
+    lhs, rhs = _gmm_operands(lhs, rhs, transpose_rhs)
+    offset = _offset(group_sizes, group_offset, rhs.shape[0], lhs)
+    existing, out_dtype = _output(existing_out, out_dtype, lhs, (lhs.shape[0], rhs.shape[2]))
+    return library.gmm_op(lhs, rhs, group_sizes, offset, existing, out_dtype, backend)
+
+
+def tgmm(
+    lhs: Tensor,
+    rhs: Tensor,
+    group_sizes: Tensor,
+    *,
+    group_offset: int | Tensor | None = None,
+    num_actual_groups: int | None = None,
+    existing_out: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+    backend: str | None = None,
+) -> Tensor:
+    """Sum over each group's rows apart: [k, m] x [m, n] -> [g, k, n], the gradient of `gmm`'s rhs.
+
+    Args:
+        group_offset: The first group to compute.
+        num_actual_groups: How many groups to compute. By default as many as `group_sizes` has,
+            and those that `group_offset` pushes past its end are empty.
+        existing_out: Is added to the result. It is not written.
+
+    The other arguments are those of `gmm`.
+    """
+    tensors = (lhs, rhs, group_sizes, group_offset, existing_out)
+    if has_torch_function(tensors):
+        return handle_torch_function(
+            tgmm,
+            tensors,
+            lhs,
+            rhs,
+            group_sizes,
+            group_offset=group_offset,
+            num_actual_groups=num_actual_groups,
+            existing_out=existing_out,
+            out_dtype=out_dtype,
+            backend=backend,
+        )
+    backends.check_name(backend)
+    check_tensor("lhs", lhs, "k, m", FLOATS)
+    check_tensor("rhs", rhs, "m, n", FLOATS)
+    check_tensor("group_sizes", group_sizes, "groups", INTEGERS)
+    check_shape("rhs", rhs, (lhs.shape[1], rhs.shape[1]), "tgmm multiplies [k, m] by [m, n]")
+    lhs, rhs = _alike(lhs, rhs)
+    groups = group_sizes.shape[0] if num_actual_groups is None else num_actual_groups
+    if groups < 0:
+        raise UsageError(f"num_actual_groups={groups} is negative: pass a number of groups.")
+    if num_actual_groups is not None and group_offset is None:
+        group_offset = 0
+    elif num_actual_groups is None and group_offset is not None:
+        group_sizes = F.pad(group_sizes, (0, groups))
+    offset = _offset(group_sizes, group_offset, groups, lhs)
+    shape = (groups, lhs.shape[0], rhs.shape[1])
+    existing, out_dtype = _output(existing_out, out_dtype, lhs, shape)
+    return library.tgmm_op(lhs, rhs, group_sizes, offset, existing, out_dtype, backend, groups)
+
+
+def gmm_backward(
+    grad: Tensor,
+    lhs: Tensor,
+    rhs: Tensor,
+    group_sizes: Tensor,
+    *,
+    transpose_rhs: bool = False,
+    group_offset: int | Tensor | None = None,
+    backend: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """The gradients of `gmm`'s lhs and rhs, in their shapes and dtypes, given the output's."""
+    tensors = (grad, lhs, rhs, group_sizes, group_offset)
+    if has_torch_function(tensors):
+        return handle_torch_function(
+            gmm_backward,
+            tensors,
+            grad,
+            lhs,
+            rhs,
+            group_sizes,
+            transpose_rhs=transpose_rhs,
+            group_offset=group_offset,
+            backend=backend,
+        )
+    backends.check_name(backend)
+    rows, weights = _gmm_operands(lhs, rhs, transpose_rhs)
+    groups = weights.shape[0]
+    offset = _offset(group_sizes, group_offset, groups, rows)
+    check_tensor("grad", grad, "m, n", FLOATS)
+    check_shape("grad", grad, (rows.shape[0], weights.shape[2]), "that of gmm's output")
+    check_same("device", lhs=lhs, grad=grad)
+    grad = grad.to(rows.dtype)
+    grad_lhs = library.lhs_gradient(grad, weights, group_sizes, offset, backend)
+    grad_rhs = library.rhs_gradient(
+        grad, rows, group_sizes, offset, backend, groups, library.is_transposed(weights)
+    )
+    return grad_lhs.to(lhs.dtype), (grad_rhs.mT if transpose_rhs else grad_rhs).to(rhs.dtype)
+
+
+def _gmm_operands(lhs: Tensor, rhs: Tensor, transpose_rhs: bool) -> tuple[Tensor, Tensor]:
+    """The operands as [m, k] and [g, k, n], in one dtype."""
+    check_tensor("lhs", lhs, "m, k", FLOATS)
+    check_tensor("rhs", rhs, "g, n, k" if transpose_rhs else "g, k, n", FLOATS)
+    if rhs.shape[2 if transpose_rhs else 1] != lhs.shape[1]:
+        raise UsageError(
+            f"lhs {list(lhs.shape)} and rhs {list(rhs.shape)} differ in k. lhs is [m, k], and "
+            "rhs is [g, k, n], or [g, n, k] with transpose_rhs=True."
+        )
+    lhs, rhs = _alike(lhs, rhs)
+    return lhs, rhs.mT if transpose_rhs else rhs
+
+
+def _alike(lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
+    check_same("device", lhs=lhs, rhs=rhs)
+    lhs, rhs = autocast(lhs), autocast(rhs)
+    check_same("dtype", lhs=lhs, rhs=rhs)
+    return lhs, rhs
+
+
+def _offset(sizes: Tensor, offset: int | Tensor | None, groups: int, lhs: Tensor) -> Tensor | None:
+    """Check all that can be without reading a tensor, and give the offset as one."""
+    check_tensor("group_sizes", sizes, "groups", INTEGERS)
+    if not sizes.is_cpu:
+        check_same("device", lhs=lhs, group_sizes=sizes)
+    if offset is None:
+        if sizes.shape[0] != groups:
+            raise UsageError(
+                f"group_sizes has {sizes.shape[0]} groups and rhs has {groups}. "
+                "If rhs holds only some of the groups, pass group_offset."
+            )
+        return None
+    if isinstance(offset, Tensor):
+        check_tensor("group_offset", offset, "", INTEGERS)
+        if not offset.is_cpu:
+            check_same("device", lhs=lhs, group_offset=offset)
+        return offset
+    if not hasattr(offset, "__index__"):
+        raise UsageError(f"group_offset={offset!r} must be an int or a 0-d integer tensor.")
+    check_local_groups(offset, groups, sizes.shape[0])
+    return sizes.new_full((), offset)
+
+
+def _output(
+    existing: Tensor | None, dtype: torch.dtype | None, lhs: Tensor, shape: tuple[int, ...]
+) -> tuple[Tensor | None, torch.dtype]:
+    dtype = lhs.dtype if dtype is None else dtype
+    check_dtype("out_dtype", dtype, FLOATS)
+    if existing is None:
+        return None, dtype
+    check_tensor("existing_out", existing, "m, n" if len(shape) == 2 else "g, k, n", FLOATS)
+    check_shape("existing_out", existing, shape, "that of the output")
+    check_same("device", lhs=lhs, existing_out=existing)
+    return existing.to(dtype), dtype

@@ -1,0 +1,125 @@
+"""`gmm` and `tgmm` as torch.library ops. Each one's gradients are calls of the two."""
+
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import backends
+from shardwise.ops.gmm import reference
+from shardwise.ops.gmm.bounds import group_bounds
+
+
+def _kernels(backend: str | None, lhs: Tensor, rhs: Tensor, groups: int) -> ModuleType:
+    """Fast kernels never see an empty operand."""
+    chosen = backends.load("gmm", backend, lhs.device, lhs.dtype)
+    return chosen if lhs.numel() and rhs.numel() and groups else reference
+
+
+@torch.library.custom_op("shardwise::gmm", mutates_args=())
+def gmm_op(
+    lhs: Tensor,
+    rhs: Tensor,
+    sizes: Tensor,
+    offset: Tensor | None,
+    existing: Tensor | None,
+    out_dtype: torch.dtype,
+    backend: str | None,
+) -> Tensor:
+    bounds = group_bounds(sizes, offset, len(rhs), lhs)
+    return _kernels(backend, lhs, rhs, len(rhs)).gmm(lhs, rhs, bounds, existing, out_dtype)
+
+
+@torch.library.custom_op("shardwise::tgmm", mutates_args=())
+def tgmm_op(
+    lhs: Tensor,
+    rhs: Tensor,
+    sizes: Tensor,
+    offset: Tensor | None,
+    existing: Tensor | None,
+    out_dtype: torch.dtype,
+    backend: str | None,
+    groups: int,
+) -> Tensor:
+    bounds = group_bounds(sizes, offset, groups, rhs)
+    return _kernels(backend, lhs, rhs, groups).tgmm(lhs, rhs, bounds, existing, out_dtype)
+
+
+@gmm_op.register_fake
+def _gmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
+    _, _, _, out_dtype, _ = rest
+    return lhs.new_empty(lhs.shape[0], rhs.shape[2], dtype=out_dtype)
+
+
+@tgmm_op.register_fake
+def _tgmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
+    _, _, _, out_dtype, _, groups = rest
+    return lhs.new_empty(groups, lhs.shape[0], rhs.shape[1], dtype=out_dtype)
+
+
+def lhs_gradient(
+    grad: Tensor, rhs: Tensor, sizes: Tensor, offset: Tensor | None, backend: str | None
+) -> Tensor:
+    return gmm_op(grad, rhs.mT, sizes, offset, None, rhs.dtype, backend)
+
+
+def rhs_gradient(
+    grad: Tensor,
+    lhs: Tensor,
+    sizes: Tensor,
+    offset: Tensor | None,
+    backend: str | None,
+    groups: int,
+    transposed: bool,
+) -> Tensor:
+    """The gradient comes in the weights' memory order, so that autograd need not copy it."""
+    if transposed:
+        return tgmm_op(grad.T, lhs, sizes, offset, None, lhs.dtype, backend, groups).mT
+    return tgmm_op(lhs.T, grad, sizes, offset, None, lhs.dtype, backend, groups)
+
+
+def is_transposed(rhs: Tensor) -> bool:
+    return rhs.stride(1) == 1 and rhs.stride(2) != 1
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    lhs, rhs, sizes, offset, _, _, ctx.backend = inputs[:7]
+    ctx.dtype = lhs.dtype
+    # Each operand is needed only for the other's gradient.
+    ctx.save_for_backward(
+        lhs if rhs.requires_grad else None, rhs if lhs.requires_grad else None, sizes, offset
+    )
+    if rhs.ndim == 3:
+        ctx.groups, ctx.transposed = rhs.shape[0], is_transposed(rhs)
+
+
+def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    lhs, rhs, sizes, offset = ctx.saved_tensors
+    grad_lhs = grad_rhs = grad_existing = None
+    if ctx.needs_input_grad[4]:
+        # A product with no terms zeroes the local groups' rows and passes the others on.
+        nothing = grad.new_empty(ctx.groups, 0, grad.shape[1])
+        grad_existing = gmm_op(grad[:, :0], nothing, sizes, offset, grad, grad.dtype, ctx.backend)
+    grad = grad.to(ctx.dtype)
+    if ctx.needs_input_grad[0]:
+        grad_lhs = lhs_gradient(grad, rhs, sizes, offset, ctx.backend)
+    if ctx.needs_input_grad[1]:
+        grad_rhs = rhs_gradient(grad, lhs, sizes, offset, ctx.backend, ctx.groups, ctx.transposed)
+    return grad_lhs, grad_rhs, None, None, grad_existing, None, None
+
+
+def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    lhs, rhs, sizes, offset = ctx.saved_tensors
+    grad_lhs = grad_rhs = None
+    grad_existing = grad if ctx.needs_input_grad[4] else None
+    grad = grad.to(ctx.dtype)
+    if ctx.needs_input_grad[0]:
+        grad_lhs = lhs_gradient(rhs, grad, sizes, offset, ctx.backend).T
+    if ctx.needs_input_grad[1]:
+        grad_rhs = gmm_op(lhs.T, grad, sizes, offset, None, ctx.dtype, ctx.backend)
+    return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None
+
+
+gmm_op.register_autograd(_gmm_backward, setup_context=_save)
+tgmm_op.register_autograd(_tgmm_backward, setup_context=_save)

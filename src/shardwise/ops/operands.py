@@ -1,0 +1,54 @@
+"""Checks and casts that every op applies to its operands."""
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import UsageError
+
+FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+INTEGERS = (torch.int32, torch.int64)
+
+
+def check_tensor(name: str, value: object, dims: str, dtypes: tuple[torch.dtype, ...]) -> None:
+    """`dims` names the dimensions, as in "m, k"."""
+    if not isinstance(value, Tensor):
+        raise UsageError(f"{name} is a {type(value).__name__}: pass a tensor of shape [{dims}].")
+    if value.ndim != (dims.count(",") + 1 if dims else 0):
+        raise UsageError(f"{name} has shape {list(value.shape)}, but must have shape [{dims}].")
+    check_dtype(name, value.dtype, dtypes)
+
+
+def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:
+    if dtype not in dtypes:
+        raise UsageError(f"{name} is {dtype}: use one of {', '.join(map(str, dtypes))}.")
+
+
+def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], rule: str) -> None:
+    if tuple(tensor.shape) != shape:
+        raise UsageError(
+            f"{name} has shape {list(tensor.shape)}, but must have shape {list(shape)}: {rule}."
+        )
+
+
+def check_same(attribute: str, **tensors: Tensor | None) -> None:
+    """All the tensors that are given agree in `attribute`, "dtype" or "device"."""
+    found = [(name, getattr(t, attribute)) for name, t in tensors.items() if t is not None]
+    for name, value in found[1:]:
+        if value != found[0][1]:
+            raise UsageError(
+                f"{found[0][0]} has {attribute} {found[0][1]} and {name} has {value}: "
+                "they must agree. Convert one with .to()."
+            )
+
+
+def autocast(tensor: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to `linear`."""
+    device = tensor.device.type
+    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+        return tensor
+    return tensor.to(torch.get_autocast_dtype(device))
+
+
+def widen(tensor: Tensor) -> Tensor:
+    """The tensor in the dtype that its sums are kept in."""
+    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
