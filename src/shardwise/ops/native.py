@@ -1,0 +1,124 @@
+"""The compiled CPU kernels: finding, choosing and calling them.
+
+There is one library per instruction set. The best that the CPU can run is used, unless the
+environment variable SHARDWISE_CPU_ISA or `forced` names another.
+"""
+
+import contextlib
+import ctypes
+import functools
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from shardwise.errors import UsageError
+
+# In step with DType in csrc/simd.h.
+DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
+
+_BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "neon", "portable")
+_HUGE_PAGE = 2 << 20
+_forced: list[str] = []
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    """Why the kernels cannot run, or None if they can."""
+    try:
+        _library("portable")
+    except FileNotFoundError:
+        return "its CPU kernels were not built. Install GCC or Clang, then reinstall shardwise"
+    except OSError as error:
+        return f"its CPU kernels do not load ({error}). Reinstall shardwise on this machine"
+    return None
+
+
+@functools.cache
+def instruction_sets() -> tuple[str, ...]:
+    """Those that were built and that this CPU can run, best first."""
+    if obstacle(torch.device("cpu"), torch.float32):
+        return ()
+    supports = _library("portable").shardwise_supports
+    return tuple(name for name in _BEST_FIRST if _path(name) and supports(name.encode()))
+
+
+def instruction_set() -> str:
+    """The one in use."""
+    name = _forced[-1] if _forced else os.environ.get("SHARDWISE_CPU_ISA")
+    if not name:
+        return instruction_sets()[0]
+    if name not in instruction_sets():
+        raise UsageError(
+            f"SHARDWISE_CPU_ISA={name} cannot run here: unset it, or use one of "
+            f"{', '.join(instruction_sets())}."
+        )
+    return name
+
+
+@contextlib.contextmanager
+def forced(name: str) -> Iterator[None]:
+    """Use this instruction set, on all threads, for the duration."""
+    _forced.append(name)
+    try:
+        yield
+    finally:
+        _forced.pop()
+
+
+def call(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
+    """Run `Status shardwise_<kernel>(arguments..., int64_t threads)` on torch's thread count.
+
+    An int is passed as int64_t and a float as double. A tensor is passed as a pointer to its data,
+    a structure as a pointer to it, and None as a null pointer.
+    """
+    function = getattr(_library(instruction_set()), f"shardwise_{kernel}")
+    if function(*map(_to_c, arguments), ctypes.c_int64(torch.get_num_threads())) != 0:
+        raise MemoryError(f"The {kernel} kernel could not allocate its scratch memory.")
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """A fresh output. A large one gets huge pages, or page faults would outlast the kernel."""
+    out = torch.empty(shape, dtype=dtype, device="cpu")
+    if out.nbytes >= 2 * _HUGE_PAGE:
+        advise = _library("portable").shardwise_advise_huge_pages
+        advise(ctypes.c_void_p(out.data_ptr()), ctypes.c_size_t(out.nbytes))
+    return out
+
+
+def _to_c(argument: Tensor | ctypes.Structure | float | None) -> object:
+    if isinstance(argument, int):
+        return ctypes.c_int64(argument)
+    if isinstance(argument, float):
+        return ctypes.c_double(argument)
+    if isinstance(argument, ctypes.Structure):
+        return ctypes.byref(argument)
+    return None if argument is None else ctypes.c_void_p(argument.data_ptr())
+
+
+def _path(name: str) -> Path | None:
+    # An editable install has two folders: the sources, and what was built from them.
+    folders = sys.modules["shardwise"].__path__
+    paths = (Path(folder, f"libshardwise_{name}.so") for folder in folders)
+    return next((path for path in paths if path.exists()), None)
+
+
+@functools.cache
+def _library(name: str) -> ctypes.CDLL:
+    path = _path(name)
+    if path is None:
+        raise FileNotFoundError(name)
+    library = ctypes.CDLL(str(path))
+    library.shardwise_use_openmp(_torch_openmp())
+    return library
+
+
+def _torch_openmp() -> object:
+    """The entry to the OpenMP library that torch has loaded, if it has one."""
+    with contextlib.suppress(OSError):
+        for path in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+            # The search covers the libraries that this one depends on.
+            return getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None)
+    return None
