@@ -57,6 +57,16 @@ class Experts:
 
 
 @dataclass(frozen=True)
+class Projection:
+    block: str
+    """attention, mlp or experts."""
+    name: str
+    """Such as `q_proj`."""
+    path: str
+    """From the layer to the module, or for experts to the parameter: `self_attn.q_proj`."""
+
+
+@dataclass(frozen=True)
 class Family:
     model_type: str
     blocks: tuple[Callable[[Sizes], Table], ...]
@@ -68,6 +78,7 @@ class Family:
     embedding: str = "model.embed_tokens"
     layers: str = "model.layers"
     final_norm: str = "model.norm"
+    rotary: str = "model.rotary_emb"
     head: str = "lm_head"
     # Modules within a layer.
     attention: str = "self_attn"
@@ -105,6 +116,19 @@ class Family:
         for block in self.blocks:
             table |= block(sizes)
         return table
+
+    def projection(self, parameter: str) -> Projection | None:
+        """What a parameter is, if it is the matrix of an attention, MLP or expert projection."""
+        if not parameter.startswith(f"{self.layers}."):
+            return None
+        _layer, _, within = parameter.removeprefix(f"{self.layers}.").partition(".")
+        module, _, attribute = within.rpartition(".")
+        if self.experts and module == self.experts.module:
+            return Projection("experts", attribute, within)
+        if attribute == "weight" and module.endswith("_proj"):
+            block, _, name = module.rpartition(".")
+            return Projection("attention" if block == self.attention else "mlp", name, module)
+        return None
 
     def logits_divisor(self, config: Config) -> float:
         """What the model divides its head's output by."""
