@@ -1,16 +1,22 @@
+import contextlib
+
 import pytest
 import torch
 
+from shardwise.ops import native
 from tests.ops.softmax.suite import Backend
 
 BACKENDS = [
     pytest.param(Backend("reference"), id="reference"),
+    *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
 ]
 
 
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
-    return request.param
+    isa = request.param.isa
+    with native.forced(isa) if isa else contextlib.nullcontext():
+        yield request.param
 
 
 @pytest.fixture(scope="module", autouse=True)

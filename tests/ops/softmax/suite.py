@@ -16,6 +16,7 @@ class Backend:
     name: str
     device: str = "cpu"
     examples: int = 150
+    isa: str | None = None
 
     def __call__(self, x, mask=None, scale=1.0, *, sink=None, **options):
         x, mask, sink = (t if t is None else t.to(self.device) for t in (x, mask, sink))

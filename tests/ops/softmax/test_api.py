@@ -24,7 +24,9 @@ X = torch.zeros(2, 3, 4, 5)
         ({"x": X[:1], "mask": X}, "cannot broadcast to x of shape [1, 3, 4, 5]"),
         ({"mask": X.long()}, "mask has dtype torch.int64"),
         ({"mask": 0.5}, "mask is a float"),
-        ({"mask": X.to("meta")}, "mask is on meta"),
+        ({"mask": X.to("meta")}, "mask has meta"),
+        ({"backend": "cuda"}, "backend='cuda' is unknown"),
+        ({"x": X.double(), "backend": "cpu"}, "backend='cpu' cannot run"),
         ({"scale": torch.tensor(1.0)}, "must be a Python number"),
         ({"scale": None}, "scale=None"),
         *(

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise.errors import UsageError
+from shardwise.ops.backends import check_name
+from shardwise.ops.operands import FLOATS, check_same
 from shardwise.ops.softmax.op import UNBOUNDED, softmax_op
 
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-_MASK_DTYPES = (torch.bool, torch.uint8, *_FLOATS)
+_MASK_DTYPES = (torch.bool, torch.uint8, *FLOATS)
 # Autocast runs torch.softmax in fp32 on these devices, and leaves it alone on a CPU.
 _AUTOCAST_WIDENS = ("cuda", "xpu", "mps")
 
@@ -53,6 +54,8 @@ def scaled_softmax(
         _check_mask(mask, x)
     if sink is not None:
         _check_sink(sink, x)
+    check_same("device", x=x, mask=mask, sink=sink)
+    check_name(backend)
     left, right = window_bounds(window)
     device = x.device.type
     if device in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device) and x.element_size() == 2:
@@ -79,7 +82,7 @@ def _is_side(side: object) -> bool:
 
 
 def _check_scores(x: Tensor, scale: object) -> None:
-    _check_tensor("x", x, _FLOATS, "Convert it with x.float().")
+    _check_tensor("x", x, FLOATS, "Convert it with x.float().")
     if x.ndim == 0:
         raise UsageError("x has no dimensions, but softmax runs over the last one. Pass x[None].")
     if not isinstance(scale, (Real, torch.SymFloat, torch.SymInt)):
@@ -90,7 +93,6 @@ def _check_scores(x: Tensor, scale: object) -> None:
 
 def _check_mask(mask: Tensor, x: Tensor) -> None:
     _check_tensor("mask", mask, _MASK_DTYPES, "Pass a bool mask that is true where to hide.")
-    _check_device("mask", mask, x)
     sizes = zip(reversed(mask.shape), reversed(x.shape), strict=False)
     if mask.ndim > x.ndim or any(own != 1 and own != full for own, full in sizes):
         raise UsageError(
@@ -101,8 +103,7 @@ def _check_mask(mask: Tensor, x: Tensor) -> None:
 
 
 def _check_sink(sink: Tensor, x: Tensor) -> None:
-    _check_tensor("sink", sink, _FLOATS, "Convert it with sink.float().")
-    _check_device("sink", sink, x)
+    _check_tensor("sink", sink, FLOATS, "Convert it with sink.float().")
     if x.ndim < 3 or sink.shape != (x.shape[-3],):
         raise UsageError(
             f"A sink of shape {list(sink.shape)} does not fit x of shape {list(x.shape)}: it holds "
@@ -116,11 +117,3 @@ def _check_tensor(name: str, value: object, dtypes: tuple[torch.dtype, ...], fix
     if value.dtype not in dtypes:
         allowed = ", ".join(str(dtype).removeprefix("torch.") for dtype in dtypes)
         raise UsageError(f"{name} has dtype {value.dtype}, but must be one of {allowed}. {fix}")
-
-
-def _check_device(name: str, value: Tensor, x: Tensor) -> None:
-    if value.device != x.device:
-        raise UsageError(
-            f"{name} is on {value.device} and x on {x.device}, but they must be on one device. "
-            f"Pass {name}.to(x.device)."
-        )

@@ -5,8 +5,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.ops import backends
+from shardwise.ops.operands import widen
 from shardwise.ops.softmax import reference
-from shardwise.ops.softmax.reference import accumulator_dtype
 
 UNBOUNDED = -1
 
@@ -22,7 +23,7 @@ def softmax_op(
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
     """The weights, and the sink's weight in each row (empty if there is no sink)."""
-    kernels = _kernels(backend, x)
+    kernels = backends.load("softmax", backend, x.device, x.dtype)
     if x.numel() == 0:
         out, sink_weight = _softmax_shapes(x, mask, sink)
         return out, sink_weight.fill_(1)
@@ -30,7 +31,7 @@ def softmax_op(
     out, weight_BHQ = kernels.forward(
         x_BHQK,
         None if mask is None else _plain_mask(mask, x).expand(x_BHQK.shape),
-        None if sink is None else sink.to(accumulator_dtype(x.dtype)).contiguous(),
+        None if sink is None else sink.to(_accumulator(x)).contiguous(),
         scale,
         *_band(x_BHQK, left, right),
     )
@@ -47,7 +48,7 @@ def _backward_op(
         grad_x, row_dot = _backward_shapes(grad, out)
         return grad_x, row_dot.zero_()
     out_BHQK = _four_dims(out)
-    grad_x, row_dot = _kernels(backend, out).backward(
+    grad_x, row_dot = backends.load("softmax", backend, out.device, out.dtype).backward(
         _four_dims(grad), out_BHQK, scale, *_band(out_BHQK, left, right)
     )
     return _shaped(grad_x, out.shape), _shaped(row_dot, out.shape[:-1])
@@ -65,12 +66,12 @@ def _backward_shapes(grad: Tensor, out: Tensor, *_: object) -> tuple[Tensor, Ten
     return out.new_empty(out.shape), _per_row(out, out.shape[:-1])
 
 
-def _kernels(backend: str | None, x: Tensor) -> Any:
-    return reference
+def _accumulator(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
 
 
 def _per_row(x: Tensor, shape: tuple[int, ...]) -> Tensor:
-    return x.new_empty(shape, dtype=accumulator_dtype(x.dtype))
+    return x.new_empty(shape, dtype=_accumulator(x))
 
 
 def _shaped(result: Tensor, shape: torch.Size) -> Tensor:
@@ -87,7 +88,7 @@ def _plain_mask(mask: Tensor, x: Tensor) -> Tensor:
     if mask.dtype == torch.bool:
         mask = mask.view(torch.uint8)
     elif mask.dtype == torch.float64:
-        mask = mask.to(accumulator_dtype(x.dtype))
+        mask = mask.to(_accumulator(x))
     if x.ndim > 4:
         # Merging the batch dimensions may copy, so the other dimensions stay unexpanded.
         mask = mask.expand(*x.shape[:-3], *(1, 1, 1, *mask.shape)[-3:])
@@ -127,8 +128,7 @@ def _gradients(
     grad_mask = grad_sink = None
     if mask_needs_grad:
         # The mask's gradient is unscaled, and is summed before it is rounded.
-        wide = out.to(accumulator_dtype(out.dtype))
-        grad_scores, row_dot = _score_gradient(grad, wide, 1.0, ctx.options)
+        grad_scores, row_dot = _score_gradient(grad, widen(out), 1.0, ctx.options)
         grad_x, grad_mask = grad_scores * ctx.scale, grad_scores.sum_to_size(ctx.mask_shape)
     else:
         grad_x, row_dot = _score_gradient(grad, out, ctx.scale, ctx.options)

@@ -8,9 +8,7 @@ where `-Q <= first <= last <= K`. Numbers kept per row are fp32 (fp64 for fp64 s
 import torch
 from torch import Tensor
 
-
-def accumulator_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+from shardwise.ops.operands import widen
 
 
 def forward(
@@ -22,7 +20,7 @@ def forward(
     added to the scores and hiding where it is -inf. What `x` holds in a hidden place has no effect.
     A hidden key and a score of -inf get exactly zero, even in a row that NaN or +inf has spoilt.
     """
-    scores = x.to(accumulator_dtype(x.dtype)) * scale
+    scores = widen(x) * scale
     if mask is not None and mask.is_floating_point():
         scores = (scores + mask).masked_fill(mask.isneginf(), -torch.inf)
     elif mask is not None:
@@ -49,7 +47,7 @@ def backward(
     Where a weight is zero, `grad` has no effect and the result is zero: a loss such as the entropy
     sends an infinite gradient there. So `first` and `last` only say what need not be read.
     """
-    weights = out.to(accumulator_dtype(out.dtype))
+    weights = widen(out)
     unused = weights == 0
     grad = grad.to(weights.dtype).masked_fill(unused, 0)
     row_dot = (grad * weights).sum(-1)

@@ -1,0 +1,59 @@
+"""The native back end: calls csrc/softmax.cpp. `reference` says what the arguments mean."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import native
+from shardwise.ops.native import obstacle
+
+__all__ = ["backward", "forward", "obstacle"]
+
+# In step with MaskKind in csrc/softmax.cpp.
+_NO_MASK = -1
+_MASK_KINDS = {torch.uint8: -2, **native.DTYPES}
+
+
+def _integers(names: str) -> list[tuple[str, type]]:
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
+class _Problem(ctypes.Structure):
+    _fields_ = (*_integers("batch heads queries keys first last dtype"), ("scale", ctypes.c_double))
+
+
+class _Strided(ctypes.Structure):
+    _fields_ = (("data", ctypes.c_void_p), *_integers("batch head query key"))
+
+
+def forward(
+    x: Tensor, mask: Tensor | None, sink: Tensor | None, scale: float, first: int, last: int
+) -> tuple[Tensor, Tensor | None]:
+    out = native.empty(x.shape, x.dtype)
+    sink_weight = None if sink is None else native.empty(x.shape[:-1], torch.float32)
+    native.call(
+        "softmax_forward",
+        _Problem(*x.shape, first, last, native.DTYPES[x.dtype], scale),
+        _strided(x),
+        _Strided() if mask is None else _strided(mask),
+        _NO_MASK if mask is None else _MASK_KINDS[mask.dtype],
+        sink,
+        out,
+        sink_weight,
+    )
+    return out, sink_weight
+
+
+def backward(
+    grad: Tensor, out: Tensor, scale: float, first: int, last: int
+) -> tuple[Tensor, Tensor]:
+    grad_x = native.empty(out.shape, out.dtype)
+    row_dot = native.empty(out.shape[:-1], torch.float32)
+    problem = _Problem(*out.shape, first, last, native.DTYPES[out.dtype], scale)
+    native.call("softmax_backward", problem, _strided(grad), _strided(out), grad_x, row_dot)
+    return grad_x, row_dot
+
+
+def _strided(tensor: Tensor) -> _Strided:
+    return _Strided(tensor.data_ptr(), *tensor.stride())
