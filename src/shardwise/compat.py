@@ -1,1 +1,48 @@
 """Every private or renamed API of torch and transformers that Shardwise needs."""
+
+import hashlib
+from typing import Any
+
+import torch
+
+
+def new_group_among(ranks: tuple[int, ...]) -> torch.distributed.ProcessGroup:
+    """A process group of `ranks`, in that order, made by its members alone.
+
+    `new_group(use_local_synchronization=True)` will not do: it names a group by how many the
+    process already has, so members with different histories wait for each other forever.
+    """
+    c10d: Any = torch.distributed.distributed_c10d
+    world = c10d._get_default_group()
+    backend, store = c10d._world.pg_map[world]
+    options = [getattr(world._get_backend(kind), "options", None) for kind in world._device_types]
+    timeout = next((each._timeout for each in options if each), c10d.default_pg_timeout)
+    name = "shardwise-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
+    # With a bound device torch would split the world's communicator, which every rank must join.
+    bound, world.bound_device_id = world.bound_device_id, None
+    try:
+        group, _ = c10d._new_process_group_helper(
+            len(ranks),
+            ranks.index(world.rank()),
+            list(ranks),
+            backend,
+            store,
+            name,
+            timeout=timeout,
+        )
+    finally:
+        world.bound_device_id = bound
+    c10d._world.pg_group_ranks[group] = {rank: index for index, rank in enumerate(ranks)}
+    return group
+
+
+def all_gather_single(out: torch.Tensor, x: torch.Tensor, group: Any) -> None:
+    """Called `all_gather_into_tensor` before torch 2.13."""
+    dist = torch.distributed
+    getattr(dist, "all_gather_single", dist.all_gather_into_tensor)(out, x, group=group)
+
+
+def reduce_scatter_single(out: torch.Tensor, x: torch.Tensor, op: Any, group: Any) -> None:
+    """Called `reduce_scatter_tensor` before torch 2.13."""
+    dist = torch.distributed
+    getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(out, x, op, group=group)
