@@ -27,6 +27,8 @@
 #endif
 
 #define SHARDWISE_INLINE inline __attribute__((always_inline))
+// Arrays of vectors stay in registers only if every loop over them is unrolled.
+#define SHARDWISE_UNROLL _Pragma("GCC unroll 16")
 
 namespace shardwise {
 

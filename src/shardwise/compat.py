@@ -46,3 +46,26 @@ def reduce_scatter_single(out: torch.Tensor, x: torch.Tensor, op: Any, group: An
     """Called `reduce_scatter_tensor` before torch 2.13."""
     dist = torch.distributed
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(out, x, op, group=group)
+
+
+def onednn_multiplies(dtype: torch.dtype) -> bool:
+    """Whether torch hands this CPU's bf16 or fp16 matmuls to oneDNN, and not to its plain loops."""
+    if not (torch.backends.mkldnn.is_available() and torch.backends.mkldnn.enabled):
+        return False
+    name = "bf16" if dtype == torch.bfloat16 else "fp16"
+    return getattr(torch.ops.mkldnn, f"_is_mkldnn_{name}_supported")()
+
+
+def has_default_gate(experts: Any) -> bool:
+    """Whether a transformers experts module computes `act_fn(gate) * up` and nothing else."""
+    from transformers.integrations.moe import _default_apply_gate
+
+    return "_apply_gate" not in vars(experts) and type(experts)._apply_gate is _default_apply_gate
+
+
+def apply_gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
+    return experts._apply_gate(gate_up)
+
+
+def post_expert_norm(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
+    return experts._apply_post_expert_norm(rows, expert_ids)

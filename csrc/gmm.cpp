@@ -1,0 +1,89 @@
+// Grouped matmul: each group is one product, and the products are cut into tasks for the threads.
+//
+// Only m and n are ever cut. Each sum is made by one thread, in an order that depends on its
+// group's shape alone, so results repeat bit for bit on any number of threads.
+#include <vector>
+
+#include "gmm/streamed.h"
+#include "gmm/tiled.h"
+
+namespace shardwise {
+namespace {
+
+constexpr double kTasksPerThread = 4;
+constexpr double kLeastTaskCost = 1 << 19;  // Below this, waking a thread takes longer.
+
+// In multiply-adds. Reading b and writing the output each cost about as much as 8 more.
+double cost(const Product& p) { return (p.m + 8.0) * p.n * (p.k + 8.0); }
+
+// Halves the longer side until the pieces are cheap enough, so that one hot group idles no thread.
+void cut(const Product& p, double most_cost, std::vector<Product>& tasks) {
+  if (cost(p) <= most_cost || std::max(p.m, p.n) < 2 * kTileColumns + 4 * kTileRows) {
+    tasks.push_back(p);
+  } else if (p.m >= p.n) {
+    const int64_t half = round_up(p.m / 2, kTileRows);
+    cut(p.part(0, half, 0, p.n), most_cost, tasks);
+    cut(p.part(half, p.m - half, 0, p.n), most_cost, tasks);
+  } else {
+    const int64_t half = round_up(p.n / 2, kTileColumns);
+    cut(p.part(0, p.m, 0, half), most_cost, tasks);
+    cut(p.part(0, p.m, half, p.n - half), most_cost, tasks);
+  }
+}
+
+void multiply(const Product& p) {
+  if (p.m <= kFewRows) return multiply_streamed(p);
+#ifdef SHARDWISE_AVX512_BF16
+  if (p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16) return multiply_tiled<PairWords>(p);
+#endif
+  multiply_tiled<FloatWords>(p);
+}
+
+template <class ProductOf>
+Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product_of) try {
+  std::vector<Product> products, tasks;
+  double total = 0;
+  for (int64_t group = 0; group < groups; ++group) {
+    const Product p = product_of(group);
+    if (p.m == 0) continue;
+    products.push_back(p);
+    total += cost(p);
+  }
+  if (total < kLeastTaskCost) threads = 1;
+  // Dearest first, and ever smaller pieces as the work runs out, so that threads finish together.
+  std::stable_sort(products.begin(), products.end(),
+                   [](const Product& a, const Product& b) { return cost(a) > cost(b); });
+  const double least = std::max(kLeastTaskCost, total / (threads * kTasksPerThread));
+  for (const Product& p : products) {
+    cut(p, threads == 1 ? cost(p) : std::max(total / (2 * threads), least / products.size()), tasks);
+    total -= cost(p);
+  }
+  return parallel_for(tasks.size(), threads, [&](int64_t task) { multiply(tasks[task]); });
+} catch (const std::bad_alloc&) {
+  return kOutOfMemory;
+}
+
+}  // namespace
+
+// out[rows] = lhs[rows] rhs[g] + addend[rows], for the rows bounds[g]..bounds[g + 1] of each group.
+SHARDWISE_EXPORT Status shardwise_gmm(const Matrix* lhs, const Matrix* rhs, const Matrix* addend,
+                                      const Matrix* out, const int64_t* bounds, int64_t groups,
+                                      int64_t k, int64_t n, int64_t threads) {
+  return multiply_groups(groups, threads, [&](int64_t g) {
+    const Product all_rows = {*lhs, rhs->group(g), *addend, *out, bounds[groups], n, k};
+    return all_rows.part(bounds[g], bounds[g + 1] - bounds[g], 0, n);
+  });
+}
+
+// out[g] = lhs[:, rows] rhs[rows] + addend[g], where out[g] is k by n.
+SHARDWISE_EXPORT Status shardwise_tgmm(const Matrix* lhs, const Matrix* rhs, const Matrix* addend,
+                                       const Matrix* out, const int64_t* bounds, int64_t groups,
+                                       int64_t k, int64_t n, int64_t threads) {
+  return multiply_groups(groups, threads, [&](int64_t g) {
+    const int64_t first = bounds[g], rows = bounds[g + 1] - first;
+    return Product{lhs->from(0, first), rhs->from(first, 0), addend->group(g), out->group(g),
+                   k, n, rows};
+  });
+}
+
+}  // namespace shardwise

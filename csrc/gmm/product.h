@@ -1,0 +1,85 @@
+// One matrix product, as a single thread computes it.
+#pragma once
+
+#include <algorithm>
+#include <type_traits>
+
+#include "../runtime.h"
+#include "../simd.h"
+
+namespace shardwise {
+
+// A matrix stored as lines of adjacent elements. The lines are its rows, or its columns if it is
+// transposed. In step with Matrix in ops/gmm/cpu.py.
+struct Matrix {
+  char* data;
+  int64_t dtype;
+  int64_t transposed;
+  int64_t line_stride;   // In bytes.
+  int64_t group_stride;  // In bytes, to the next matrix of a stack.
+  const int64_t* index;  // If given, line i is stored at place index[i].
+
+  int64_t element_size() const { return dtype == kFloat32 ? 4 : 2; }
+
+  template <class T>
+  T* line(int64_t i) const {
+    return reinterpret_cast<T*>(data + (index ? index[i] : i) * line_stride);
+  }
+
+  // The part that starts at this element.
+  Matrix from(int64_t row, int64_t column) const {
+    if (!data) return *this;
+    const int64_t line = transposed ? column : row, element = transposed ? row : column;
+    Matrix part = *this;
+    part.data += element * element_size() + (index ? 0 : line * line_stride);
+    if (index) part.index += line;
+    return part;
+  }
+
+  Matrix group(int64_t i) const {
+    Matrix part = *this;
+    if (data) part.data += i * group_stride;
+    return part;
+  }
+};
+
+// out[m, n] = a[m, k] b[k, n] + addend[m, n]. The addend may have no data, or be `out` itself.
+// `out` is neither transposed nor indexed.
+struct Product {
+  Matrix a, b, addend, out;
+  int64_t m, n, k;
+
+  Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
+    return {a.from(row, 0), b.from(0, column), addend.from(row, column), out.from(row, column),
+            rows,           columns,           k};
+  }
+};
+
+// Writes the first rows and columns of `sums` to `out`, rounded to its type.
+inline void write_out(const float* sums, int64_t stride, int64_t rows, int64_t columns,
+                      const Matrix& out) {
+  with_dtype(out.dtype, [&](auto type) {
+    for (int64_t i = 0; i < rows; ++i) {
+      auto* line = out.line<decltype(type)>(i);
+      for (int64_t j = 0; j < columns; j += kLanes) {
+        store(line + j, load(sums + i * stride + j), columns - j);
+      }
+    }
+  });
+}
+
+// Calls body(std::integral_constant<int, count>{}), for a count in 1..kMost.
+template <int kMost, class Body>
+SHARDWISE_INLINE void with_constant(int64_t count, const Body& body) {
+  if constexpr (kMost > 1) {
+    if (count < kMost) return with_constant<kMost - 1>(count, body);
+  }
+  body(std::integral_constant<int, kMost>{});
+}
+
+// The size of the next piece, when `left` is cut into equal pieces of at most `most`.
+inline int64_t even_piece(int64_t left, int64_t most) {
+  return left <= most ? left : ceil_div(left, ceil_div(left, most));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,45 @@
+"""Dense layers on the grouped matmul, for CPUs on which torch's own 16-bit matmul is slow."""
+
+import math
+
+import torch
+from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function
+
+from shardwise import compat
+from shardwise.ops import backends
+from shardwise.ops.gmm import gmm
+from shardwise.ops.operands import autocast, check_same, widen
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`torch.nn.functional.linear`, as a grouped matmul with one group."""
+    if has_torch_function((x, weight, bias)):
+        return handle_torch_function(linear, (x, weight, bias), x, weight, bias)
+    x = autocast(x)
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    stack = torch.atleast_2d(weight).unsqueeze(0)
+    sizes = rows.new_full((1,), rows.shape[0], dtype=torch.int64)
+    if bias is None:
+        out = gmm(rows, stack, sizes, transpose_rhs=True)
+    else:
+        bias = autocast(bias)
+        check_same("dtype", x=x, bias=bias)
+        # The bias joins the sum before that is rounded.
+        bias = widen(bias)
+        out = gmm(rows, stack, sizes, transpose_rhs=True, out_dtype=bias.dtype)
+        out = out.add_(bias).to(x.dtype)
+    return out.view((*x.shape[:-1], *weight.shape[:-1]))
+
+
+def is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Whether `linear` beats torch's, forward plus backward.
+
+    This is a rule, not a measurement, so that every run on a machine gives the same bits.
+    """
+    device = torch.device(device)
+    if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
+        return False
+    return not compat.onednn_multiplies(dtype) and not backends.obstacle(
+        "gmm", "cpu", device, dtype
+    )

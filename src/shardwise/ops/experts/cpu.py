@@ -1,0 +1,77 @@
+"""The experts on the compiled CPU kernels. See `reference.py` for the contract.
+
+Tokens are gathered while the matmul packs them, and rows that are not ours cost nothing.
+"""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import native
+from shardwise.ops.experts import layer
+from shardwise.ops.experts.activations import ACTIVATIONS
+from shardwise.ops.experts.steps import Steps
+from shardwise.ops.gmm import cpu as gmm_kernels
+from shardwise.ops.gmm.cpu import Matrix, multiply
+
+obstacle = native.obstacle
+
+
+class _NativeSteps(Steps):
+    def gmm(
+        self,
+        lhs: Tensor,
+        lhs_rows: Tensor | None,
+        rhs: Tensor,
+        bounds: Tensor,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        shape = (len(lhs if lhs_rows is None else lhs_rows), rhs.shape[2])
+        out = native.empty(shape, lhs.dtype) if add_to is None else add_to
+        operands = Matrix.of(lhs, lhs_rows), Matrix.of(rhs)
+        return multiply("gmm", *operands, add_to, out, bounds, lhs.shape[1])
+
+    def tgmm(
+        self,
+        lhs: Tensor,
+        lhs_rows: Tensor | None,
+        rhs: Tensor,
+        rhs_rows: Tensor | None,
+        bounds: Tensor,
+    ) -> Tensor:
+        out = native.empty((len(bounds) - 1, lhs.shape[1], rhs.shape[1]), lhs.dtype)
+        operands = Matrix.of(lhs, lhs_rows).transpose_(), Matrix.of(rhs, rhs_rows)
+        return multiply("tgmm", *operands, None, out, bounds, lhs.shape[1])
+
+    def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
+        hidden = native.empty(
+            (len(preactivation), preactivation.shape[1] // 2), preactivation.dtype
+        )
+        native.call("gate", preactivation, hidden, *_gate_options(hidden, bounds, activation))
+        # This is an output of the op, which must not show what the memory held before.
+        preactivation[bounds[-1] :] = 0
+        return hidden
+
+    def gate_backward(
+        self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        grads = native.empty(preactivation.shape, grad.dtype), torch.empty_like(weights)
+        options = _gate_options(grad, bounds, activation)
+        native.call("gate_backward", grad, preactivation.contiguous(), weights, *grads, *options)
+        return grad, *grads
+
+    def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+        out = native.empty((len(rows), values.shape[1]), values.dtype)
+        sizes = (*rows.shape, values.shape[1])
+        native.call("combine", values, rows, weights, out, native.DTYPES[values.dtype], *sizes)
+        return out
+
+
+def _gate_options(hidden: Tensor, bounds: Tensor, activation: str) -> tuple[int, ...]:
+    code = list(ACTIVATIONS).index(activation)
+    return native.DTYPES[hidden.dtype], code, int(bounds[-1]), hidden.shape[1]
+
+
+forward = partial(layer.forward, _NativeSteps(gmm_kernels))
+backward = partial(layer.backward, _NativeSteps(gmm_kernels))

@@ -1,0 +1,86 @@
+"""Grouped matmul on the compiled CPU kernels. See `reference.py` for the contract."""
+
+import ctypes
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import native
+from shardwise.ops.gmm import reference
+
+obstacle = native.obstacle
+
+
+def gmm(
+    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    if out_dtype not in native.DTYPES:
+        return reference.gmm(lhs, rhs, bounds, existing, out_dtype)
+    out = native.empty((len(lhs), rhs.shape[2]), out_dtype)
+    ends = bounds.tolist()
+    for start, stop in ((0, ends[0]), (ends[-1], len(out))):
+        if start < stop:
+            out[start:stop] = 0 if existing is None else existing[start:stop]
+    return multiply("gmm", Matrix.of(lhs), Matrix.of(rhs), None, out, bounds, lhs.shape[1])
+
+
+def tgmm(
+    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    if out_dtype not in native.DTYPES:
+        return reference.tgmm(lhs, rhs, bounds, existing, out_dtype)
+    out = native.empty((len(bounds) - 1, len(lhs), rhs.shape[1]), out_dtype)
+    return multiply("tgmm", Matrix.of(lhs), Matrix.of(rhs), existing, out, bounds, len(lhs))
+
+
+class Matrix(ctypes.Structure):
+    """In step with Matrix in csrc/gmm/product.h."""
+
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int64),
+        ("transposed", ctypes.c_int64),
+        ("line_stride", ctypes.c_int64),
+        ("group_stride", ctypes.c_int64),
+        ("index", ctypes.c_void_p),
+    )
+    _alive: tuple[Tensor | None, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor, rows: Tensor | None = None) -> "Matrix":
+        """A matrix, a stack of them, or `tensor[rows]`. Copied only if neither stride is 1."""
+        *_, height, width = tensor.shape
+        by_rows = tensor.stride(-1) == 1 or width == 1
+        transposed = not by_rows and rows is None and (tensor.stride(-2) == 1 or height == 1)
+        if not (by_rows or transposed):
+            tensor = tensor.contiguous()
+        size = tensor.element_size()
+        matrix = cls(
+            tensor.data_ptr(),
+            native.DTYPES[tensor.dtype],
+            transposed,
+            tensor.stride(-1 if transposed else -2) * size,
+            tensor.stride(0) * size,
+            None if rows is None else rows.data_ptr(),
+        )
+        matrix._alive = (tensor, rows)
+        return matrix
+
+    def transpose_(self) -> "Matrix":
+        self.transposed = not self.transposed
+        return self
+
+
+def multiply(
+    kernel: str,
+    lhs: Matrix,
+    rhs: Matrix,
+    addend: Tensor | None,
+    out: Tensor,
+    bounds: Tensor,
+    k: int,
+) -> Tensor:
+    """Run "gmm" or "tgmm" into the contiguous `out`. gmm leaves rows in no group untouched."""
+    added = Matrix() if addend is None else Matrix.of(addend)
+    native.call(kernel, lhs, rhs, added, Matrix.of(out), bounds, len(bounds) - 1, k, out.shape[-1])
+    return out

@@ -1,0 +1,45 @@
+import contextlib
+
+import pytest
+import torch
+
+from shardwise.ops import native
+from tests.ops.matmul.suite import Backend
+
+BACKENDS = [
+    pytest.param(Backend("reference"), id="reference"),
+    *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
+]
+
+
+@pytest.fixture(scope="module", params=BACKENDS)
+def backend(request):
+    """Tests make their tensors on the default device, which this sets."""
+    chosen = request.param
+    with contextlib.ExitStack() as stack:
+        if chosen.isa:
+            stack.enter_context(native.forced(chosen.isa))
+        if chosen.device != "cpu":
+            stack.enter_context(torch.device(chosen.device))
+        yield chosen
+
+
+@pytest.fixture(scope="module", autouse=True)
+def fresh_memory_holds_nan():
+    """Exposes any element that a kernel leaves unwritten."""
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(before)
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def set_threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
