@@ -1,5 +1,6 @@
 """Train on any parallel layout and get the answer that one device would."""
 
+from shardwise.checkpoint import convert_checkpoint
 from shardwise.errors import UsageError
 from shardwise.integrations import register_with_transformers
 from shardwise.integrations.megatron_softmax import (
@@ -22,6 +23,7 @@ __all__ = [
     "Segment",
     "Shard",
     "UsageError",
+    "convert_checkpoint",
     "experts",
     "gmm",
     "gmm_backward",

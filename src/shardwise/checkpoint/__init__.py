@@ -1,0 +1,30 @@
+"""Reading, writing and converting checkpoints, in bounded memory and with no process group."""
+
+from shardwise.checkpoint.convert import Conversion, convert_checkpoint
+from shardwise.checkpoint.engine.atomic import atomic_folder
+from shardwise.checkpoint.errors import DamagedCheckpoint
+from shardwise.checkpoint.formats.trained import Adapter
+from shardwise.checkpoint.formats.training import Piece, StoredTraining, write_rank
+from shardwise.checkpoint.stored import (
+    StoredModel,
+    open_model,
+    open_training,
+    verify_base,
+    write_manifest,
+)
+
+__all__ = [
+    "Adapter",
+    "Conversion",
+    "DamagedCheckpoint",
+    "Piece",
+    "StoredModel",
+    "StoredTraining",
+    "atomic_folder",
+    "convert_checkpoint",
+    "open_model",
+    "open_training",
+    "verify_base",
+    "write_manifest",
+    "write_rank",
+]

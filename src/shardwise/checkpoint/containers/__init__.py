@@ -1,0 +1,1 @@
+"""File types that hold named tensors or files. They know nothing of models."""

@@ -1,0 +1,122 @@
+"""Tensors whose values are worked out as they are read."""
+
+import math
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from shardwise.checkpoint.engine.lazy import LazyTensor, Leaf, along, cat, chunks
+from shardwise.errors import UsageError
+from shardwise.layout import Box
+
+
+class Zeros(Leaf):
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype) -> None:
+        self.shape, self.dtype = tuple(shape), dtype
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.zero_()
+
+
+def with_rows(tensor: LazyTensor, rows: int) -> LazyTensor:
+    """The first `rows` rows, with zeros after the last."""
+    if rows <= tensor.shape[0]:
+        return tensor.narrow(0, 0, rows)
+    return cat([tensor, Zeros((rows - tensor.shape[0], *tensor.shape[1:]), tensor.dtype)])
+
+
+class InMemory(Leaf):
+    """A tensor on any device."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self.tensor, self.shape, self.dtype = tensor.detach(), tuple(tensor.shape), tensor.dtype
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.copy_(self.tensor[box.slices])
+
+
+class _Derived(Leaf):
+    def __init__(self, base: LazyTensor) -> None:
+        self.base, self.shape, self.dtype = base, base.shape, base.dtype
+
+    def _precise(self, box: Box) -> torch.Tensor:
+        return self.base.load(box, torch.float64 if self.base.dtype.itemsize > 4 else torch.float32)
+
+
+class Checked(_Derived):
+    """`base`, once `check` has passed."""
+
+    def __init__(self, base: LazyTensor, check: Callable[[], None]) -> None:
+        super().__init__(base)
+        self.check = check
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        self.check()
+        self.base.load_into(box, out)
+
+
+class PlusOne(_Derived):
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.copy_(self._precise(box).add_(1))
+
+
+class Cast(_Derived):
+    def __init__(self, name: str, base: LazyTensor, dtype: torch.dtype) -> None:
+        super().__init__(base)
+        self.name, self.dtype = name, dtype
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        values = self._precise(box)
+        rounded = values.to(self.dtype)
+        low, high = rounded.aminmax()
+        if not (low.isfinite() and high.isfinite()) and (rounded.isinf() & values.isfinite()).any():
+            raise UsageError(
+                f"{self.name} holds values beyond the range of {self.dtype}, which would become "
+                "infinite. Cast to bf16, or keep the dtype."
+            )
+        out.copy_(rounded)
+
+
+class Reordered(_Derived):
+    """In each run of `len(order)` rows, row i is the base's row `order[i]`."""
+
+    def __init__(self, base: LazyTensor, order: Sequence[int]) -> None:
+        super().__init__(base)
+        self.order = torch.tensor(order, device="cpu")
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        period = len(self.order)
+        low, high = box.start[0] // period * period, math.ceil(box.stop[0] / period) * period
+        rows = torch.arange(box.start[0], box.stop[0], device="cpu")
+        wanted = rows // period * period + self.order[rows % period] - low
+        out.copy_(self.base.load(along(box, 0, low, high - low), out.dtype)[wanted])
+
+
+class Merged(_Derived):
+    """`base + scale * b @ a`, in fp32. Leading dimensions count experts."""
+
+    def __init__(self, base: LazyTensor, a: LazyTensor, b: LazyTensor, scale: float) -> None:
+        super().__init__(base)
+        self.a, self.b, self.scale = a, b, scale
+
+    def update(self, box: Box) -> torch.Tensor:
+        rows, columns = len(self.shape) - 2, len(self.shape) - 1
+        rank = self.a.shape[rows]
+        a = self.a.load(along(box, rows, 0, rank), torch.float32)
+        b = self.b.load(along(box, columns, 0, rank), torch.float32)
+        with torch.autocast("cpu", enabled=False):
+            return (b @ a).mul_(self.scale)
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        out.copy_(self._precise(box).add_(self.update(box)))
+
+
+def rounding_share(merged: Iterable[Merged], dtype: torch.dtype | None) -> float:
+    """The norm of the error from rounding merged weights to `dtype`, over that of their update."""
+    error = update = 0.0
+    for tensor in merged:
+        for chunk in chunks(tensor.box):
+            exact = tensor.load(chunk, torch.float32)
+            error += float((exact.to(dtype or tensor.dtype).float() - exact).norm()) ** 2
+            update += float(tensor.update(chunk).norm()) ** 2
+    return math.sqrt(error / update) if update else 0.0

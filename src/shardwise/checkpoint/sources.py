@@ -1,0 +1,59 @@
+"""Finding a checkpoint, and telling its format."""
+
+import os
+import re
+from pathlib import Path
+
+from shardwise.checkpoint.formats import hf, trained, training
+from shardwise.checkpoint.model import Model
+from shardwise.errors import UsageError, did_you_mean
+
+StrPath = str | os.PathLike[str]
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "LICENSE*", "model*.safetensors"]
+
+
+def read(source: StrPath, *, scratch: Path | None = None, base: StrPath | None = None) -> Model:
+    """`scratch` is where to unpack a compressed archive, and `base` a LoRA run's moved base."""
+    path = locate(source)
+    try:
+        if hf.recognizes(path):
+            return hf.read(path)
+        if step := training.find(path):
+            return trained.read(step, read, base)
+    except OSError as error:
+        raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    raise UsageError(f"{path} is not a checkpoint.")
+
+
+def narrowed(path: Path) -> Path:
+    """What `read` would open: of a run's folder, only its newest checkpoint."""
+    return path if hf.recognizes(path) else training.find(path) or path
+
+
+def locate(source: StrPath) -> Path:
+    """A local path, or else the local copy of a model on the Hugging Face Hub."""
+    path = Path(source).expanduser()
+    if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long.)
+        return path
+    if _HUB_NAME.fullmatch(str(source)) and not path.parent.exists():
+        return _download(str(source))
+    siblings = [entry.name for entry in path.parent.glob("*")] if path.name else []
+    raise UsageError(f"{source} does not exist.{did_you_mean(path.name, siblings)}")
+
+
+def _download(name: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    def fetch(patterns: list[str]) -> Path:
+        return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="original/*"))
+
+    try:
+        folder = fetch(_HUB_FILES)
+        return folder if any(folder.glob("model*.safetensors")) else fetch(["pytorch_model*.bin"])
+    except Exception as error:  # The Hub's client passes on those of its HTTP library too.
+        reason = str(error).strip().partition("\n")[0]
+        raise UsageError(
+            f"{name} is not a path here, and could not be fetched from the Hugging Face Hub "
+            f"({reason}). Check the name, or give a local folder."
+        ) from error

@@ -1,0 +1,80 @@
+"""What the trainer opens and writes."""
+
+from collections.abc import Iterable, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint import assets, sources
+from shardwise.checkpoint.engine.lazy import read_part
+from shardwise.checkpoint.engine.output import write_file
+from shardwise.checkpoint.formats import hf, hf_names, trained, training
+from shardwise.checkpoint.formats.trained import Adapter
+from shardwise.checkpoint.formats.training import Record, StoredTraining
+from shardwise.checkpoint.model import Model
+from shardwise.checkpoint.sources import StrPath
+from shardwise.errors import UsageError, did_you_mean
+from shardwise.layout import Part
+
+
+class StoredModel:
+    """A checkpoint as a transformers model's `named_parameters`. A tied head is absent."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = hf.exportable(model)
+        self._tensors = hf.stored_tensors(self._model, hf_names.IN_MEMORY)
+        self.path = model.path
+        self.config = hf.config_of(self._model)
+        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+
+    def read_part(self, name: str, part: Part, out: torch.Tensor) -> None:
+        """Fill `out` with the local tensor of `part`, cast to its dtype and on its device.
+
+        Where the source has a checksum or a replica for a stored piece, the first read of that
+        piece checks all of it. Otherwise only the part's own boxes are read.
+        """
+        if name not in self._tensors:
+            raise UsageError(f"{self.path} has no tensor {name}.{did_you_mean(name, self.shapes)}")
+        read_part(name, self._tensors[name], part, out)
+
+    def write_assets(self, folder: StrPath) -> None:
+        """Write the config, the generation config, the tokenizer and the chat template."""
+        files, _ = hf.small_files(self._model, remember_style=True)
+        for name, content in assets.contents(files).items():
+            if name != "README.md":  # A model card does not describe what is trained from it.
+                write_file(Path(folder) / name, content)
+
+
+def open_model(path: StrPath) -> StoredModel:
+    """Open a checkpoint of any format, or a model on the Hub, without reading its weights."""
+    return StoredModel(sources.read(path))
+
+
+def open_training(folder: StrPath) -> StoredTraining:
+    """Open a training checkpoint, or the newest of a run, without reading its tensors."""
+    step = training.find(Path(folder)) or Path(folder)
+    return StoredTraining(step, training.read_manifest(step))
+
+
+def write_manifest(
+    folder: StrPath,
+    records: Iterable[Record],
+    *,
+    state: Mapping[str, Any],
+    adapter: Adapter | None = None,
+) -> None:
+    """Complete a checkpoint, given every rank's record. What is in `assets/` gets checksums too."""
+    entry = adapter and trained.adapter_entry(adapter, sources.read)
+    training.write_manifest(Path(folder), records, state, entry)
+
+
+def verify_base(
+    stored: StoredTraining, base: StrPath | None = None, rank: int = 0, world_size: int = 1
+) -> None:
+    """Check a rank's share of a LoRA run's frozen model against the one that the run began with."""
+    if stored.adapter and stored.adapter["base"] is not None:
+        _, parameters = trained.checked_base(stored.adapter, stored.folder, sources.read, base)
+        for name in sorted(parameters)[rank::world_size]:
+            parameters[name].check()
