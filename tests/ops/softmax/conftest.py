@@ -4,11 +4,13 @@ import pytest
 import torch
 
 from shardwise.ops import native
+from tests.gpu.device import DEVICE, needs_triton
 from tests.ops.softmax.suite import Backend
 
 BACKENDS = [
     pytest.param(Backend("reference"), id="reference"),
     *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
+    pytest.param(Backend("triton", DEVICE, examples=20), id="triton", marks=needs_triton),
 ]
 
 

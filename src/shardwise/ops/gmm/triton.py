@@ -1,0 +1,72 @@
+"""Grouped matmul in Triton. `reference` gives the meanings."""
+
+import itertools
+import sys
+from types import ModuleType
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from shardwise.ops.gmm import reference
+from shardwise.ops.triton import first_use, row_product
+from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
+from shardwise.ops.triton.group_sum import group_sum
+from shardwise.ops.triton.row_product import Epilogue, halves
+
+
+def gmm(
+    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    out = lhs.new_empty(len(lhs), rhs.shape[2], dtype=out_dtype)
+    if existing is not None:
+        out.copy_(existing)
+    epilogue = Epilogue(store_tile, (out,), option=False, covers_rest=existing is None)
+    row_product.launch(row_product.prepare(lhs, None, rhs, bounds), epilogue)
+    return out
+
+
+def tgmm(
+    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+) -> Tensor:
+    if out_dtype != torch.float64:
+        return group_sum(lhs.T, None, rhs, None, bounds, existing, out_dtype)
+    # The kernel would round `existing` to fp32.
+    out = group_sum(lhs.T, None, rhs, None, bounds, None, torch.float32).double()
+    return out if existing is None else out.add_(existing)
+
+
+def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
+    return first_use.obstacle(_trial, sys.modules[__name__], reference, device, dtype)
+
+
+def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | None]:
+    ends = list(itertools.accumulate(inputs.group_sizes, initial=2))
+    bounds, dtype = torch.tensor(ends, device=inputs.device), inputs.dtype
+    lhs, grad = (inputs.normal(ends[-1] + 2, n) for n in (inputs.depth, inputs.width))
+    rhs = inputs.normal(len(ends) - 1, inputs.depth, inputs.width)
+    return {
+        "gmm": kernels.gmm(lhs, rhs, bounds, None, dtype),
+        "gmm with rhs transposed": kernels.gmm(grad, rhs.mT, bounds, None, dtype),
+        "tgmm": kernels.tgmm(lhs.T, grad, bounds, None, dtype),
+    }
+
+
+# fmt: off
+@triton.jit
+def store_tile(
+    tile: tl.tensor, row: tl.tensor, is_row: tl.tensor, column: tl.tensor, n: tl.tensor,
+    tensors: tl.tuple, ADD: tl.constexpr,
+) -> None:
+    # fmt: on
+    """The plain epilogue. Half a tile at a time needs half the registers and shared memory."""
+    HALF: tl.constexpr = tile.shape[1] // 2
+    parts = halves(tile)
+    for part in tl.static_range(2):
+        columns = column + part * HALF + tl.arange(0, HALF)
+        pointers, inside = tensors[0] + row * n + columns, is_row & (columns < n)
+        values = parts[part]
+        if ADD:
+            values += load_fp32(pointers, inside)
+        store_rounded(pointers, values, inside)

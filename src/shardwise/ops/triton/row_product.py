@@ -1,0 +1,179 @@
+"""Each group's rows times the group's matrix: the kernel behind `gmm` and four expert products.
+
+Persistent programs walk the schedule. Rows may be gathered as they are loaded, and what becomes of
+a finished fp32 tile is up to an epilogue, a Triton function of
+
+    (tile, row, is_row, column, n, tensors, OPTION)
+
+`row` is a column of the tile's row numbers, of which only those with `is_row` may be touched, and
+`column` is the number of its first column, out of `n`.
+"""
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from shardwise.ops.triton import cards
+from shardwise.ops.triton.arithmetic import add_product
+from shardwise.ops.triton.schedule import banded, locate, schedule_tiles
+
+
+class Epilogue(NamedTuple):
+    function: triton.JITFunction
+    tensors: tuple[Tensor, ...]
+    """Contiguous."""
+    option: str | bool | None = None
+    covers_rest: bool = False
+    """Rows in no group get tiles too, of zeros."""
+
+
+class Product(NamedTuple):
+    """`lhs[gather]` [m, k], or `lhs` itself, times `rhs` [g, k, n], ready to launch."""
+
+    lhs: Tensor
+    gather: Tensor | None
+    rhs: Tensor
+    bounds: Tensor
+    tiles: cards.Tiles
+    parts: int
+    """With 2, a tile's halves are the same columns of the product's halves, each `n` wide."""
+
+    @property
+    def rows(self) -> int:
+        return len(self.lhs if self.gather is None else self.gather)
+
+
+def prepare(
+    lhs: Tensor,
+    gather: Tensor | None,
+    rhs: Tensor,
+    bounds: Tensor,
+    role: cards.Role = "gmm",
+    parts: int = 1,
+) -> Product:
+    lhs = cards.row_major(lhs)
+    rhs = rhs if _is_k_major(rhs) else cards.row_major(rhs)
+    aligned = (
+        cards.is_aligned(lhs)
+        and cards.is_aligned(rhs, 1 if _is_k_major(rhs) else 2)
+        and rhs.shape[2] // parts % 16 == 0
+    )
+    tiles = cards.tiles_for(role, lhs.dtype, lhs.device, aligned)
+    return Product(lhs, gather, rhs, bounds, tiles, parts)
+
+
+def launch(product: Product, epilogue: Epilogue) -> None:
+    lhs, gather, rhs, bounds, tiles, parts = product
+    groups, k, n = rhs.shape[0], rhs.shape[1], rhs.shape[2] // parts
+    schedule = schedule_tiles(bounds, product.rows, tiles.height)
+    most_tiles = len(schedule.groups) * triton.cdiv(n, tiles.width // parts)
+    cards.bind(_row_product_kernel, cards.programs_for(tiles, lhs.device, most_tiles), lhs.device)(
+        *(_lhs_source(product), lhs.stride(0), gather),
+        *(_rhs_source(product), *rhs.stride()),
+        *(bounds, *schedule, groups, product.rows, k, n, epilogue.tensors),
+        EPILOGUE=epilogue.function,
+        OPTION=epilogue.option,
+        COVERS_REST=epilogue.covers_rest,
+        PARTS=parts,
+        K_MAJOR=_is_k_major(rhs),
+        PRECISION=cards.precision(lhs.dtype),
+        HEIGHT=tiles.height,
+        WIDTH=tiles.width,
+        DEPTH=tiles.depth,
+        FLATTEN=tiles.flatten,
+        num_warps=tiles.warps,
+        num_stages=tiles.stages,
+    )
+
+
+def _is_k_major(rhs: Tensor) -> bool:
+    return rhs.stride(1) == 1 and rhs.stride(2) != 1
+
+
+def _lhs_source(product: Product) -> Tensor | TensorDescriptor:
+    """A descriptor reads on into the next group's rows, which reach only rows that are dropped."""
+    lhs, tiles = product.lhs, product.tiles
+    if tiles.tma and product.gather is None and len(lhs) < torch.iinfo(torch.int32).max:
+        return TensorDescriptor.from_tensor(lhs, [tiles.height, tiles.depth])
+    return lhs
+
+
+def _rhs_source(product: Product) -> Tensor | TensorDescriptor:
+    rhs, tiles, parts = product.rhs, product.tiles, product.parts
+    if tiles.tma and _is_k_major(rhs):
+        block = [1, parts, tiles.width // parts, tiles.depth]
+        return TensorDescriptor.from_tensor(rhs.mT.unflatten(1, (parts, -1)), block)
+    if tiles.tma and parts == 1:
+        return TensorDescriptor.from_tensor(rhs, [1, tiles.depth, tiles.width])
+    return rhs
+
+
+@triton.jit
+def halves(tile: tl.tensor) -> tl.tuple:
+    """The left and right half. Each thread holds columns of both, so nothing moves."""
+    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
+
+
+# fmt: off
+@triton.jit(do_not_specialize=("groups", "rows"))
+def _row_product_kernel(
+    lhs: tl.tensor, lhs_m: tl.tensor, gather: tl.tensor,
+    rhs: tl.tensor, rhs_g: tl.tensor, rhs_k: tl.tensor, rhs_n: tl.tensor,
+    bounds: tl.tensor, tile_ends: tl.tensor, tile_groups: tl.tensor,
+    groups: tl.tensor, rows: tl.tensor, k: tl.tensor, n: tl.tensor, tensors: tl.tuple,
+    EPILOGUE: tl.constexpr, OPTION: tl.constexpr, COVERS_REST: tl.constexpr, PARTS: tl.constexpr,
+    K_MAJOR: tl.constexpr, PRECISION: tl.constexpr,
+    HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, FLATTEN: tl.constexpr,
+) -> None:
+    # fmt: on
+    SPAN: tl.constexpr = WIDTH // PARTS
+    program, programs = tl.program_id(0), tl.num_programs(0)
+    down, across = tl.load(tile_ends + groups - 1).to(tl.int32), tl.cdiv(n, SPAN)
+    ys, xs, terms = tl.arange(0, HEIGHT), tl.arange(0, WIDTH), tl.arange(0, DEPTH)
+
+    for index in tl.range(program, down * across, programs, flatten=FLATTEN):
+        y, x = banded(index, down, across)
+        group, start, height = locate(y, bounds, tile_ends, tile_groups, HEIGHT)
+        column = x * SPAN
+
+        if isinstance(lhs, tl.tensor):
+            # A short tile repeats its last row, which saves a mask.
+            source = start + tl.minimum(ys, height - 1)
+            if gather is not None:
+                source = tl.load(gather + source)
+            lhs_rows = lhs + source[:, None] * lhs_m
+        if isinstance(rhs, tl.tensor):
+            in_part = column + xs % SPAN
+            rhs_offsets = (in_part + xs // SPAN * n).to(tl.int64)[None, :] * rhs_n
+            rhs_columns = rhs + group.to(tl.int64) * rhs_g + rhs_offsets
+
+        tile = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        for step in range(tl.cdiv(k, DEPTH)):
+            term = step * DEPTH + terms
+            if isinstance(lhs, tl.tensor):
+                a = tl.load(lhs_rows + term[None, :], mask=term[None, :] < k, other=0.0)
+            else:
+                a = lhs.load([start.to(tl.int32), step * DEPTH])
+            if isinstance(rhs, tl.tensor):
+                inside = (term[:, None] < k) & (in_part[None, :] < n)
+                b = tl.load(rhs_columns + term.to(tl.int64)[:, None] * rhs_k, inside, other=0.0)
+            elif K_MAJOR:
+                b = rhs.load([group, 0, column, step * DEPTH]).reshape(WIDTH, DEPTH).T
+            else:
+                b = rhs.load([group, step * DEPTH, column]).reshape(DEPTH, WIDTH)
+            tile = add_product(tile, a, b, PRECISION)
+        EPILOGUE(tile, start + ys[:, None], ys[:, None] < height, column, n, tensors, OPTION)
+
+    if COVERS_REST:
+        before = tl.load(bounds)
+        grouped = tl.load(bounds + groups) - before
+        rest = rows - grouped
+        for other in range(program, tl.cdiv(rest, HEIGHT) * across, programs):
+            place = other // across * HEIGHT + ys.to(tl.int64)[:, None]
+            row = tl.where(place < before, place, place + grouped)
+            zeros = tl.zeros((HEIGHT, WIDTH), tl.float32)
+            EPILOGUE(zeros, row, place < rest, other % across * SPAN, n, tensors, OPTION)
