@@ -17,18 +17,6 @@ struct NoMask {};
 
 constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
 
-// Fetches the visible part of a row into the cache, a little for each vector of another row.
-template <class T>
-struct Prefetcher {
-  const T* from;
-  int64_t last;
-
-  Prefetcher(const Row& row, const Strided& tensor)
-      : from(row.start<T>(tensor)), last(tensor.key == 1 ? row.size() - 1 : 0) {}
-
-  SHARDWISE_INLINE void operator()(int64_t i) const { __builtin_prefetch(from + std::min(i, last), 0, 2); }
-};
-
 // Narrows the row past the keys that a mask hides at either end, as padding does.
 const uint8_t* trim(Row& row, const uint8_t* mask) {
   const auto all_hidden = [](const uint8_t* bytes) {
@@ -42,12 +30,13 @@ const uint8_t* trim(Row& row, const uint8_t* mask) {
   return mask;
 }
 
-// Writes whole vectors of scores, -inf where hidden or past the end. Returns the largest, NaN aside.
+// Writes the scores, with -inf where hidden and up to the end of the last step. Returns the
+// largest that is not NaN.
 template <class T, class Mask>
 float write_scores(const T* x, const Mask* mask, float scale, int64_t size, float* scores) {
   const Vec hidden = splat(-kInfinity);
-  Vec top = hidden;
-  for_vectors(0, size, [&](int64_t i, int64_t count) SHARDWISE_INLINE_LAMBDA {
+  Vec tops[kSlots] = {hidden, hidden, hidden, hidden};
+  for_vectors(0, size, [&](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
     Vec score = load(x + i, count) * scale;
     if constexpr (std::is_same_v<Mask, uint8_t>) {
       score = load(mask + i, count) == 0 ? score : hidden;
@@ -55,11 +44,59 @@ float write_scores(const T* x, const Mask* mask, float scale, int64_t size, floa
       const Vec bias = load(mask + i, count);
       score = bias == hidden ? hidden : score + bias;
     }
-    if (count < kLanes) score = lane_index() < static_cast<int32_t>(count) ? score : hidden;
+    score = first_lanes(score, count, hidden);
     store(scores + i, score);
-    top = max(score, top);
+    tops[slot] = max(score, tops[slot]);
   });
-  return reduce_max(top);
+  for (int64_t i = round_up(size, kLanes); i % kStep != 0; i += kLanes) store(scores + i, hidden);
+  return reduce_max(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
+}
+
+// Minimax fits of (2^f - 1) / f on [-1/2, 1/2], highest power first. They give 2^f to a relative
+// 1e-7 and 3e-6, which is far below the rounding of a 16-bit result.
+constexpr float kFineFit[] = {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f,
+                              0.693147004f};
+constexpr float kCoarseFit[] = {9.58285294e-3f, 5.59064262e-2f, 0.240240991f, 0.693124175f};
+
+// e^x in place, for x <= 0 or NaN. It is exactly 1 at 0 and exactly 0 below -87.7. This loop bounds
+// the forward pass, so it does without the general exp's range, and interleaves its vectors.
+template <size_t kTerms>
+SHARDWISE_INLINE void exp_nonpositive(Vec (&x)[kSlots], const float (&fit)[kTerms]) {
+  // x log2(e) = n + f. Adding kRounder leaves n + 127 in the low bits: the exponent field of 2^n,
+  // or of zero once n is -127.
+  constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
+  Vec shifted[kSlots], f[kSlots];
+  for (int s = 0; s < kSlots; ++s) x[s] = max(splat(-88.0f), x[s]);
+  for (int s = 0; s < kSlots; ++s) shifted[s] = fma(x[s], splat(kLog2E), splat(kRounder));
+  for (int s = 0; s < kSlots; ++s) f[s] = fma(x[s], splat(kLog2E), kRounder - shifted[s]);
+  for (int s = 0; s < kSlots; ++s) x[s] = splat(fit[0]);
+  for (size_t term = 1; term <= kTerms; ++term) {
+    for (int s = 0; s < kSlots; ++s) x[s] = fma(x[s], f[s], splat(term < kTerms ? fit[term] : 1));
+  }
+  for (int s = 0; s < kSlots; ++s) x[s] *= Vec(Bits(shifted[s]) << 23);
+}
+
+// Turns each score into e^(score - top), and returns their sum. Memory would be idle meanwhile, so
+// this fetches the two rows that are needed next.
+template <class T>
+float exponentiate(float* scores, int64_t size, float top, const T* next_x, const T* out) {
+  return sum_blocks(size, [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
+    for (int64_t i = begin; i < end; i += kStep) {
+      Vec terms[kSlots];
+      for (int slot = 0; slot < kSlots; ++slot) {
+        prefetch(next_x, i + slot * kLanes, slot);
+        prefetch(out, i + slot * kLanes, slot);
+        terms[slot] = load(scores + i + slot * kLanes) - top;
+      }
+      if constexpr (std::is_same_v<T, float>) {
+        exp_nonpositive(terms, kFineFit);
+      } else {
+        exp_nonpositive(terms, kCoarseFit);
+      }
+      for (int slot = 0; slot < kSlots; ++slot) store(scores + i + slot * kLanes, terms[slot]);
+      sums[0] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
+    }
+  });
 }
 
 template <class T, class Mask>
@@ -73,31 +110,29 @@ Status forward(const Problem& problem, const Strided& x, const Strided& mask, co
     }
     if constexpr (std::is_same_v<Mask, uint8_t>) mask_row = trim(row, mask_row);
     const T* x_row = row.elements<T>(x, buffers.second_spare);
+    const T* next_x = next.start<T>(x);
+    const RowWriter<T> writer(problem, row, out);
     float* work = buffers.work;
 
     const float sink_logit = sink ? sink[row.head] : -kInfinity;
     float top = std::max(write_scores(x_row, mask_row, scale, row.size(), work), sink_logit);
     if (top == -kInfinity) top = 0;
-
-    const Prefetcher<T> prefetch(next, x);
     const float sink_term = sink ? std::exp(sink_logit - top) : 0;
-    const float sum = sink_term + sum_vectors(round_up(row.size(), kLanes), [=](int64_t i, int64_t) SHARDWISE_INLINE_LAMBDA {
-      prefetch(i);
-      const Vec term = exp(load(work + i) - top);
-      store(work + i, term);
-      return term;
-    });
-
+    const float sum = sink_term + exponentiate(work, row.size(), top, next_x, writer.wanted(next_x));
     const float inverse = sum == 0 ? 0 : 1 / sum;
     if (sink) sink_weight[row.index] = sink_logit == -kInfinity ? 0 : sink_term * inverse;
-    if (!std::isnan(sum)) {
-      return write_row(out, problem.keys, row, [=](int64_t i, int64_t) SHARDWISE_INLINE_LAMBDA { return load(work + i) * inverse; });
+
+    if (std::isnan(sum)) {
+      // Hidden keys keep their zero, and only the scores tell which those are.
+      write_scores(x_row, mask_row, scale, row.size(), work);
+      writer.write([=](int64_t i, int64_t, int) {
+        return load(work + i) == -kInfinity ? Vec{} : splat(kNaN);
+      });
+    } else {
+      writer.write([=](int64_t i, int64_t, int) SHARDWISE_INLINE_LAMBDA {
+        return load(work + i) * inverse;
+      });
     }
-    // Hidden keys keep their zero, and only the scores tell which those are.
-    write_scores(x_row, mask_row, scale, row.size(), work);
-    write_row(out, problem.keys, row, [=](int64_t i, int64_t) {
-      return load(work + i) == -kInfinity ? Vec{} : splat(kNaN);
-    });
   });
 }
 
@@ -108,16 +143,20 @@ Status backward(const Problem& problem, const Strided& grad, const Strided& out,
   return for_rows(problem, threads, [&](const Row& row, const Row& next, const Buffers& buffers) {
     const T* grad_row = row.elements<T>(grad, buffers.first_spare);
     const T* out_row = row.elements<T>(out, buffers.second_spare);
-    const float dot = sum_vectors(row.size(), [=](int64_t i, int64_t count) SHARDWISE_INLINE_LAMBDA {
-      const Vec weight = load(out_row + i, count);
-      return weight == 0 ? Vec{} : weight * load(grad_row + i, count);
+    const T *next_grad = next.start<T>(grad), *next_out = next.start<T>(out);
+    const RowWriter<T> writer(problem, row, grad_x);
+    const T* wanted = writer.wanted(next_grad);
+    const float dot = sum_blocks(row.size(), [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
+      for_vectors(begin, end, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+        prefetch(wanted, i, slot);
+        const Vec weight = load(out_row + i, count);
+        sums[slot] = fma(weight, weight == 0 ? Vec{} : load(grad_row + i, count), sums[slot]);
+      });
     });
     row_dot[row.index] = dot;
-
-    const Prefetcher<T> prefetch_grad(next, grad), prefetch_out(next, out);
-    write_row(grad_x, problem.keys, row, [=](int64_t i, int64_t count) SHARDWISE_INLINE_LAMBDA {
-      prefetch_grad(i);
-      prefetch_out(i);
+    writer.write([=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+      prefetch(next_grad, i, slot);
+      prefetch(next_out, i, slot);
       const Vec weight = load(out_row + i, count);
       return weight == 0 ? Vec{} : (load(grad_row + i, count) - dot) * weight * scale;
     });

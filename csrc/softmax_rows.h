@@ -16,6 +16,7 @@ struct Problem {
   int64_t batch, heads, queries, keys;
   int64_t first, last;  // Query i sees the keys i + first to i + last.
   int64_t dtype;
+  int64_t bypass_cache;  // The result is in no cache, and starts at a multiple of 64 bytes.
   double scale;
 };
 
@@ -59,41 +60,116 @@ struct Row {
   }
 };
 
-// Calls body(offset, count) for each vector of a row. Only the last can have count < kLanes, and
-// elsewhere the count is a constant, so that partial loads and stores fold into whole ones.
+// Loops take this many vectors at a time, each in a slot of its own, to hide their latency.
+constexpr int kSlots = 4;
+constexpr int kStep = kSlots * kLanes;
+
+// Calls body(offset, count, slot) for each vector of a row. Only the last can have count < kLanes.
+// In the main loop, count and slot are constants that fold away.
 template <class Body>
 SHARDWISE_INLINE void for_vectors(int64_t begin, int64_t end, const Body& body) {
   int64_t i = begin;
-#pragma GCC unroll 2
-  for (; i + kLanes <= end; i += kLanes) body(i, kLanes);
-  if (i < end) body(i, end - i);
+  for (; i + kStep <= end; i += kStep) {
+#pragma GCC unroll 4
+    for (int slot = 0; slot < kSlots; ++slot) body(i + slot * kLanes, kLanes, slot);
+  }
+  for (; i < end; i += kLanes) body(i, end - i, 0);
 }
 
-// The sum of term(offset, count) over a row. Its error does not grow with the row's length.
-template <class Term>
-SHARDWISE_INLINE float sum_vectors(int64_t size, const Term& term) {
-  constexpr int64_t kBlock = 64 * kLanes;
+SHARDWISE_INLINE Vec first_lanes(Vec v, int64_t count, Vec fill) {
+  if (count >= kLanes) return v;
+  return lane_index() < static_cast<int32_t>(count) ? v : fill;
+}
+
+// Calls add(begin, end, sums) on blocks of a row, and totals what it adds to the kSlots sums. With
+// short blocks, the error does not grow with the row's length.
+template <class Add>
+SHARDWISE_INLINE float sum_blocks(int64_t size, const Add& add) {
+  constexpr int64_t kBlock = 32 * kStep;
   double total = 0;
   for (int64_t block = 0; block < size; block += kBlock) {
-    Vec sum = {};
-    for_vectors(block, std::min(block + kBlock, size),
-                [&](int64_t i, int64_t count) SHARDWISE_INLINE_LAMBDA { sum += term(i, count); });
-    total += reduce_sum(sum);
+    Vec sums[kSlots] = {};
+    add(block, std::min(block + kBlock, size), sums);
+    total += reduce_sum((sums[0] + sums[1]) + (sums[2] + sums[3]));
   }
   return static_cast<float>(total);
 }
 
-// Writes a whole row of a contiguous result: value(offset, count) where visible, zero elsewhere.
-template <class T, class Value>
-SHARDWISE_INLINE void write_row(T* result, int64_t keys, const Row& row, const Value& value) {
-  T* to = result + row.index * keys;
-  if (row.begin > 0) std::memset(to, 0, row.begin * sizeof(T));
-  T* visible = to + row.begin;
-  for_vectors(0, row.size(), [&](int64_t i, int64_t count) SHARDWISE_INLINE_LAMBDA {
-    store(visible + i, value(i, count), count);
-  });
-  if (row.end < keys) std::memset(to + row.end, 0, (keys - row.end) * sizeof(T));
+// Asks for row[i] ahead of its use, once per cache line. It may lie past the tensor's end.
+template <class T>
+SHARDWISE_INLINE void prefetch(const T* row, int64_t i, int slot) {
+  if (slot * kLanes * sizeof(T) % 64 != 0) return;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(row) + i * sizeof(T);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
 }
+
+#if defined(SHARDWISE_AVX512) || defined(SHARDWISE_AVX2)
+constexpr bool kCanStream = true;
+
+// A store that goes past the cache, so that the old contents of the line are not fetched first.
+template <class T>
+SHARDWISE_INLINE void stream(T* to, Vec v) {
+  T lanes[kLanes];
+  store(lanes, v);
+  if constexpr (sizeof lanes == 16) {
+    _mm_stream_si128(reinterpret_cast<__m128i*>(to), read<__m128i>(lanes));
+  } else if constexpr (sizeof lanes == 32) {
+    _mm256_stream_si256(reinterpret_cast<__m256i*>(to), read<__m256i>(lanes));
+  } else {
+    _mm512_stream_si512(reinterpret_cast<__m512i*>(to), read<__m512i>(lanes));
+  }
+}
+
+inline void finish_streams() { _mm_sfence(); }
+#else
+constexpr bool kCanStream = false;
+
+template <class T>
+void stream(T* to, Vec v) { store(to, v); }
+
+inline void finish_streams() {}
+#endif
+
+// One row of a contiguous result.
+template <class T>
+class RowWriter {
+ public:
+  RowWriter(const Problem& problem, const Row& row, T* result)
+      : before_(row.begin),
+        size_(row.size()),
+        after_(problem.keys - row.end),
+        visible_(result + row.index * problem.keys + row.begin),
+        streams_(kCanStream && problem.bypass_cache && problem.keys % kLanes == 0 &&
+                 row.begin % kLanes == 0) {}
+
+  // What to prefetch before writing. A streamed row needs nothing, and gives `instead`.
+  const T* wanted(const T* instead) const { return streams_ ? instead : visible_; }
+
+  // Writes value(offset, count, slot) where the row is visible, and zero elsewhere.
+  template <class Value>
+  SHARDWISE_INLINE void write(const Value& value) const {
+    T* to = visible_;
+    if (!streams_) {
+      if (before_ > 0) std::memset(to - before_, 0, before_ * sizeof(T));
+      for_vectors(0, size_, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+        store(to + i, value(i, count, slot), count);
+      });
+      if (after_ > 0) std::memset(to + size_, 0, after_ * sizeof(T));
+      return;
+    }
+    for (int64_t i = -before_; i < 0; i += kLanes) stream(to + i, Vec{});
+    for_vectors(0, size_, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+      stream(to + i, first_lanes(value(i, count, slot), count, Vec{}));
+    });
+    const int64_t end = size_ + after_;
+    for (int64_t i = round_up(size_, kLanes); i < end; i += kLanes) stream(to + i, Vec{});
+  }
+
+ private:
+  int64_t before_, size_, after_;
+  T* visible_;
+  bool streams_;
+};
 
 // A thread's three buffers, each of one row of floats.
 struct Buffers {
@@ -108,7 +184,7 @@ Status for_rows(const Problem& problem, int64_t threads, const Body& body) {
   const int64_t rows = problem.batch * problem.heads * problem.queries;
   const int64_t rows_per_task =
       std::max(ceil_div(rows, kTasksPerThread * threads), ceil_div(kSmallestTask, problem.keys));
-  const int64_t tasks = ceil_div(rows, rows_per_task), width = round_up(problem.keys, 16);
+  const int64_t tasks = ceil_div(rows, rows_per_task), width = round_up(problem.keys, kStep);
   return parallel_for(tasks, threads, [&](int64_t task) {
     float* memory = static_cast<float*>(scratch(3 * width * sizeof(float)));
     const Buffers buffers{memory, memory + width, memory + 2 * width};
@@ -121,6 +197,7 @@ Status for_rows(const Problem& problem, int64_t threads, const Body& body) {
       body(row, next, buffers);
       row = next;
     }
+    finish_streams();
   });
 }
 

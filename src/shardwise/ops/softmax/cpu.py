@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwise.ops import native
 from shardwise.ops.native import obstacle
+from shardwise.ops.softmax import memory
 
 __all__ = ["backward", "forward", "obstacle"]
 
@@ -20,7 +21,10 @@ def _integers(names: str) -> list[tuple[str, type]]:
 
 
 class _Problem(ctypes.Structure):
-    _fields_ = (*_integers("batch heads queries keys first last dtype"), ("scale", ctypes.c_double))
+    _fields_ = (
+        *_integers("batch heads queries keys first last dtype bypass_cache"),
+        ("scale", ctypes.c_double),
+    )
 
 
 class _Strided(ctypes.Structure):
@@ -30,11 +34,11 @@ class _Strided(ctypes.Structure):
 def forward(
     x: Tensor, mask: Tensor | None, sink: Tensor | None, scale: float, first: int, last: int
 ) -> tuple[Tensor, Tensor | None]:
-    out = native.empty(x.shape, x.dtype)
+    out = memory.empty(x.shape, x.dtype)
     sink_weight = None if sink is None else native.empty(x.shape[:-1], torch.float32)
     native.call(
         "softmax_forward",
-        _Problem(*x.shape, first, last, native.DTYPES[x.dtype], scale),
+        _problem(out, scale, first, last),
         _strided(x),
         _Strided() if mask is None else _strided(mask),
         _NO_MASK if mask is None else _MASK_KINDS[mask.dtype],
@@ -48,11 +52,16 @@ def forward(
 def backward(
     grad: Tensor, out: Tensor, scale: float, first: int, last: int
 ) -> tuple[Tensor, Tensor]:
-    grad_x = native.empty(out.shape, out.dtype)
+    grad_x = memory.empty(out.shape, out.dtype)
     row_dot = native.empty(out.shape[:-1], torch.float32)
-    problem = _Problem(*out.shape, first, last, native.DTYPES[out.dtype], scale)
+    problem = _problem(grad_x, scale, first, last)
     native.call("softmax_backward", problem, _strided(grad), _strided(out), grad_x, row_dot)
     return grad_x, row_dot
+
+
+def _problem(result: Tensor, scale: float, first: int, last: int) -> _Problem:
+    bypass_cache = result.nbytes >= memory.SMALLEST and result.data_ptr() % 64 == 0
+    return _Problem(*result.shape, first, last, native.DTYPES[result.dtype], bypass_cache, scale)
 
 
 def _strided(tensor: Tensor) -> _Strided:

@@ -1,0 +1,96 @@
+"""What only the native back end does: threads, skipped memory, streamed and recycled results."""
+
+import ctypes
+import mmap
+
+import pytest
+import torch
+
+from shardwise.ops import native
+from shardwise.ops.softmax import memory
+from tests.ops.softmax.suite import DTYPES, Backend, assert_matches_oracle, differentiate
+
+cpu = Backend("cpu")
+pytestmark = pytest.mark.skipif(not native.instruction_sets(), reason="the kernels are not built")
+recycles = pytest.mark.skipif(not hasattr(mmap, "MADV_FREE"), reason="results are not recycled")
+
+
+@pytest.fixture(params=native.instruction_sets())
+def every_isa(request):
+    with native.forced(request.param):
+        yield
+
+
+@pytest.fixture
+def every_result_is_large(monkeypatch):
+    monkeypatch.setattr(memory, "SMALLEST", 1)
+    memory.release()
+    yield
+    memory.release()
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 2, 3, 101, 259)
+    options = {"mask": torch.rand(101, 259) < 0.2, "causal": True}
+    before, results = torch.get_num_threads(), []
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            results.append(differentiate(cpu, grad, x, **options))
+            assert_matches_oracle(cpu, grad, x, sink=torch.randn(3), **options)
+    finally:
+        torch.set_num_threads(before)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("sk", [112, 104, 101])
+def test_large_results_are_written_whole(every_isa, every_result_is_large, dtype, sk):
+    torch.manual_seed(0)
+    x, grad = torch.randn(2, 2, 120, sk).to(dtype)
+    starts, stops = torch.randint(sk + 1, (2, 120, 1))
+    padding = (torch.arange(sk) < starts) | (torch.arange(sk) >= stops)
+    for options in [{}, {"causal": True}, {"window": (40, 3)}, {"mask": padding}]:
+        stale = [memory.empty(x.shape, dtype).fill_(torch.nan) for _ in range(2)]
+        del stale
+        assert_matches_oracle(cpu, grad, x, sink=torch.randn(2), **options)
+
+
+def test_hidden_regions_are_not_read(every_isa):
+    """The pages on both sides of the visible keys are unreadable, so a read would crash."""
+    page, keys = mmap.PAGESIZE, mmap.PAGESIZE // 4
+    pages = torch.frombuffer(mmap.mmap(-1, 3 * page), dtype=torch.float32).view(3, keys)
+    for hidden in (pages[0], pages[2]):
+        address = ctypes.c_void_p(hidden.data_ptr())
+        assert ctypes.CDLL(None).mprotect(address, ctypes.c_size_t(page), 0) == 0
+
+    padding = torch.arange(3 * keys) // keys != 1
+    assert cpu(pages.flatten(), padding)[keys:-keys].eq(1 / keys).all()
+    two_pages = pages[:2].flatten()
+    got = differentiate(cpu, two_pages, two_pages, window=(keys - 4, 0))
+    assert got["out"].count_nonzero() == keys - 3
+    assert got["x"].count_nonzero() == 0
+
+
+@recycles
+def test_memory_is_recycled_only_when_nothing_refers_to_it(every_result_is_large):
+    x = torch.zeros(4, 8, requires_grad=True)
+    out = cpu(x)
+    address, view, loss = out.data_ptr(), out.detach()[1], out[0, 0].clone()
+    del out
+    assert cpu(x, causal=True).data_ptr() != address
+    assert view.eq(1 / 8).all()
+    del view
+    assert cpu(x, causal=True).data_ptr() != address  # The graph still holds it.
+    del loss
+    assert cpu(x).data_ptr() == address
+
+
+@recycles
+def test_idle_memory_is_bounded(every_result_is_large):
+    results = [memory.empty((8,), torch.float32) for _ in range(5)]
+    del results
+    assert len(memory._idle) == 2
+    other_size = memory.empty((2**20,), torch.float32)
+    assert (len(memory._idle), len(other_size)) == (0, 2**20)
