@@ -13,6 +13,12 @@ from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
+from shardwise.rules import declare_rule, rule_for
+from shardwise.runtime.api import from_local, reshard, shard_tensor
+from shardwise.runtime.dtensor import from_dtensor
+from shardwise.runtime.strictness import strict
+from shardwise.runtime.tensor import ShardedTensor
+from shardwise.runtime.transport import record_collectives
 
 __all__ = [
     "AttnMaskType",
@@ -22,14 +28,23 @@ __all__ = [
     "Replicate",
     "Segment",
     "Shard",
+    "ShardedTensor",
     "UsageError",
     "convert_checkpoint",
+    "declare_rule",
     "experts",
+    "from_dtensor",
+    "from_local",
     "gmm",
     "gmm_backward",
+    "record_collectives",
     "register_with_transformers",
+    "reshard",
+    "rule_for",
     "scaled_masked_softmax",
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",
+    "shard_tensor",
+    "strict",
     "tgmm",
 ]

@@ -69,3 +69,18 @@ def apply_gate(experts: Any, gate_up: torch.Tensor) -> torch.Tensor:
 
 def post_expert_norm(experts: Any, rows: torch.Tensor, expert_ids: torch.Tensor) -> torch.Tensor:
     return experts._apply_post_expert_norm(rows, expert_ids)
+
+
+as_local_tensors = torch._C.DisableTorchFunctionSubclass
+"""A context in which a sharded tensor acts as the plain local tensor that it is."""
+
+
+def version_of(x: torch.Tensor) -> int:
+    """autograd's count of the writes to a tensor and its views."""
+    return x._version
+
+
+def in_python_backward() -> bool:
+    """Whether the backward method of a custom autograd.Function is running."""
+    node = torch._C._current_autograd_node()
+    return isinstance(node, torch.autograd.function.BackwardCFunction)

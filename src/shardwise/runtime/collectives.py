@@ -100,6 +100,19 @@ def all_to_all(
     )
 
 
+def pending_extreme(x: Tensor, ties: Tensor, channel: Channel, op: str) -> Tensor:
+    """Forward: `x`, this rank's max or min of `ties` equal elements. Backward: those elements'
+    share of the gradient, which all that equal the overall extreme divide evenly, as in torch.
+    """
+    value, back = x.detach().clone(), channel.reversed()
+
+    def share(grad: Tensor) -> Tensor:
+        winners = ties * (value == back.all_reduce(value, op))
+        return grad * (winners / back.all_reduce(winners)).to(grad.dtype)
+
+    return with_adjoint(x, _same, share)
+
+
 def _same(x: Tensor) -> Tensor:
     return x
 

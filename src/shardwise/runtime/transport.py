@@ -129,6 +129,15 @@ class Channel:
             dist.all_to_all_single(_as_bytes(out), _as_bytes(x), *splits, group=self._group())
         return out
 
+    def swap(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
+        """An all-to-all that sends `pieces[i]` to rank i and gets a tensor of `shapes[i]` back."""
+        send, receive = [piece.numel() for piece in pieces], [math.prod(each) for each in shapes]
+        flat = pieces[0].new_empty(sum(send))
+        for slot, piece in zip(flat.split(send), pieces, strict=True):
+            slot.view(piece.shape).copy_(piece)
+        received = self.all_to_all(flat, send, receive).split(receive)
+        return [piece.view(shape) for piece, shape in zip(received, shapes, strict=True)]
+
     def broadcast(self, x: Tensor) -> Tensor:
         """The first rank's `x`."""
         if self.size == 1:

@@ -1,0 +1,115 @@
+"""Differentiable moves between layouts, and views that stay true across one.
+
+Everything here runs with sharded tensors acting as their local parts.
+"""
+
+import functools
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise import compat
+from shardwise.layout import Layout
+from shardwise.rules.inference import gradient_layout
+from shardwise.runtime.collectives import with_adjoint
+from shardwise.runtime.tensor import ShardedTensor
+from shardwise.runtime.transfer import Step, plan_transfer
+
+
+class Move:
+    """From `source` to `target`. The gradient comes back laid out as `gradient`."""
+
+    def __init__(
+        self, source: Layout, target: Layout, gradient: Layout, rank: int, cause: str
+    ) -> None:
+        self.source, self.target, self.rank, self.cause = source, target, rank, cause
+        there = plan_transfer(source, target, rank, cause)
+        back = plan_transfer(gradient, gradient_layout(source), rank, cause, backward=True)
+        self.copies, self.needed = bool(there), bool(there or back)
+        self._there, self._back = functools.partial(_run, there), functools.partial(_run, back)
+        self._identity = hash((target, gradient)), target, gradient
+
+    @staticmethod
+    @functools.lru_cache(maxsize=4096)
+    def between(
+        source: Layout, target: Layout, rank: int, cause: str, gradient: Layout | None = None
+    ) -> "Move":
+        return Move(source, target, gradient or gradient_layout(target), rank, cause)
+
+    def __call__(self, x: Tensor) -> Tensor:
+        """The moved part. It is `x` itself if nothing needs doing."""
+        return with_adjoint(x, self._there, self._back) if self.needed else x
+
+    def shared(self, x: Tensor) -> Tensor:
+        """Like a call, but reuses the last move of `x`, so that q, k and v make one collective."""
+        tracked = x.requires_grad and torch.is_grad_enabled()
+        if not (self.copies or tracked):
+            return x
+        # A leaf would be kept alive by the history of the result that it keeps alive.
+        if not isinstance(x, ShardedTensor) or (x.requires_grad and x.is_leaf):
+            return self(x)
+        key = self._identity, version(x), tracked, torch.is_inference_mode_enabled()
+        if x._last_move is None or x._last_move[0] != key:
+            x._last_move = key, self(x)
+        return x._last_move[1]
+
+
+class Mirror:
+    """A moved copy that stands in for a tensor, when an op writes to it or returns views of it.
+
+    Writes to the copy are sent back to the tensor, and writes to the tensor reach the copy before
+    it is next read. So a view behaves as on one device even if data had to move to make it.
+    """
+
+    def __init__(self, source: Tensor, move: Move) -> None:
+        self.source, self.move = source, move
+        self.upstream = source._mirror if isinstance(source, ShardedTensor) else None
+        self.copy = move(source)
+        if self.copy.is_inference():
+            with torch.inference_mode(False):  # for the sake of a version counter
+                self.copy = self.copy.clone()
+        self._note_versions()
+
+    def holds(self, tensor: Tensor) -> bool:
+        return tensor.untyped_storage() is self.copy.untyped_storage()
+
+    def refresh(self) -> None:
+        self.publish()
+        if self.upstream:
+            self.upstream.refresh()
+        if version(self.source) != self._source_version:
+            self.copy.copy_(self.move(self.source))
+            self._note_versions()
+
+    def publish(self) -> None:
+        if version(self.copy) == self._copy_version:
+            return
+        back = Move.between(self.move.target, self.move.source, self.move.rank, self.move.cause)
+        self.source.copy_(back(self.copy))
+        note_write()
+        self._note_versions()
+        if self.upstream:
+            self.upstream.publish()
+
+    def _note_versions(self) -> None:
+        self._source_version, self._copy_version = version(self.source), version(self.copy)
+
+
+_writes = 0
+
+
+def note_write() -> None:
+    global _writes
+    _writes += 1
+
+
+def version(x: Tensor) -> int:
+    """Changes when `x` is written. Inference tensors have no counter, so any write counts."""
+    return _writes if x.is_inference() else compat.version_of(x)
+
+
+def _run(steps: Sequence[Step], x: Tensor) -> Tensor:
+    for step in steps:
+        x = step(x)
+    return x
