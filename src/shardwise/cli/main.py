@@ -6,6 +6,11 @@ from typing import Annotated
 
 import typer
 
+from shardwise.cli.data import data
+from shardwise.cli.diff import diff
+from shardwise.cli.inspect import inspect
+from shardwise.cli.nemo_flags import WithNemoFlags
+from shardwise.cli.reshard import reshard
 from shardwise.errors import UsageError
 
 app = typer.Typer(
@@ -14,6 +19,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(data)
 
 
 def _print_version(asked: bool) -> None:
@@ -30,6 +36,11 @@ def _options(
     ] = False,
 ) -> None:
     """Train on any parallel layout and get the answer that one device would."""
+
+
+app.command(cls=WithNemoFlags)(reshard)
+app.command()(inspect)
+app.command()(diff)
 
 
 def main() -> None:
