@@ -42,6 +42,7 @@ class Architecture:
     out_bias: bool = _about("the bias of the attention's output", False)
     mlp_bias: bool = _about("the biases of the MLP", False)
     qk_norm: str | None = _about("the q/k norm", None)  # Over "each head" or "all heads".
+    head_scale: bool = _about("a learned scale for each head", False)
     learned_positions: bool = _about("whether positions are learned", False)
     rope_fraction: float = _about("the rotary share of each head", 1.0)  # 0 without RoPE.
     rope_theta: float = _about("the rotary base", 10000.0)
@@ -56,7 +57,7 @@ class Architecture:
     sparse_layers: tuple[int, ...] = _about("which layers have experts", ())
     shared_width: int = _about("the shared expert", 0)
     shared_gate: bool = _about("the shared expert's gate", False)
-    router_bias: bool = _about("the router's expert bias", False)
+    expert_bias: bool = _about("the router's expert bias", False)
     peculiar: tuple[str, ...] = ()
     """Settings that change what the model computes and that only its own format can state."""
     spelled: Mapping[str, str] = field(default_factory=dict, compare=False)
@@ -117,14 +118,16 @@ class Architecture:
             if self.qk_norm and name != "v":
                 size = self.head_size if self.qk_norm == "each head" else rows
                 shapes |= self._norm(f"self_attn.{name}_norm", size)
+        if self.head_scale:
+            shapes["self_attn.head_scale"] = (1, self.heads, 1, 1)
         return shapes | _linear("self_attn.o_proj", self.hidden, queries, self.out_bias)
 
     def _feed_forward(self, sparse: bool) -> Shapes:
         shapes = self._norm("post_attention_layernorm", self.hidden)
         if not sparse:
             return shapes | self._mlp("mlp", self.mlp_width)
-        shapes["mlp.gate.weight"] = (self.experts, self.hidden)
-        if self.router_bias:
+        shapes |= _linear("mlp.gate", self.experts, self.hidden, self.mlp_bias)
+        if self.expert_bias:
             shapes["mlp.gate.expert_bias"] = (self.experts,)
         for expert in range(self.experts):
             shapes |= self._mlp(f"mlp.experts.{expert}", self.expert_width)

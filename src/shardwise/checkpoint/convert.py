@@ -1,7 +1,7 @@
 """Converting a checkpoint: read one description, plan another, and copy."""
 
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,12 +11,17 @@ from shardwise.checkpoint import sources, tokenizer
 from shardwise.checkpoint.engine.atomic import atomic_path
 from shardwise.checkpoint.engine.computed import rounding_share
 from shardwise.checkpoint.engine.output import Progress, write_files
-from shardwise.checkpoint.formats import hf
+from shardwise.checkpoint.formats import hf, megatron, megatron_dist, nemo
 from shardwise.checkpoint.model import Degrees, Model, Options, Plan
 from shardwise.checkpoint.sources import StrPath
 from shardwise.errors import UsageError, did_you_mean
 
-WRITERS: dict[str, Callable[[Model, Options], Plan]] = {"hf": hf.plan}
+WRITERS: dict[str, Callable[[Model, Options], Plan]] = {
+    "hf": hf.plan,
+    "megatron": megatron.plan,
+    "megatron-dist": megatron_dist.plan,
+    "nemo": nemo.plan,
+}
 _DTYPES = {
     **dict.fromkeys(("fp32", "float32"), torch.float32),
     **dict.fromkeys(("bf16", "bfloat16"), torch.bfloat16),
@@ -57,6 +62,7 @@ def convert_checkpoint(
     archive: str | None = None,
     tokenizer: StrPath | None = None,
     base: StrPath | None = None,
+    nemo_config: Mapping[str, object] | None = None,
     progress: Progress | None = None,
 ) -> Conversion:
     """Write `source` as `target`, in another format or with other degrees, in bounded memory.
@@ -76,39 +82,22 @@ def convert_checkpoint(
         archive: for NeMo, "plain", "gzip" or "folder".
         tokenizer: a tokenizer's file or folder, to go in place of the source's.
         base: where a LoRA run's frozen model is now, if it has moved.
+        nemo_config: settings to take in place of those in a NeMo source's configuration.
         progress: called with the bytes written and the bytes in all.
     """
     degrees = Degrees(tp, pp, vp, ep, tp if etp is None else etp)
-    options = Options(degrees, names, experts, vocab_multiple, archive)
-
-    def read(path: Path, scratch: Path) -> Model:
-        return with_tokenizer(sources.read(path, scratch=scratch, base=base), tokenizer)
-
-    return convert(source, target, read, to, options, dtype, force=force, progress=progress)
-
-
-def convert(
-    source: StrPath,
-    target: StrPath,
-    read: Callable[[Path, Path], Model],
-    to: str | None,
-    options: Options,
-    dtype: torch.dtype | str | None,
-    *,
-    force: bool,
-    progress: Progress | None,
-) -> Conversion:
-    """`read` gets the source and a scratch folder."""
+    options = Options(degrees, names, experts, vocab_multiple, archive, _dtype(dtype))
     if to is not None and to not in WRITERS:
         raise UsageError(
             f"--to {to} is not a format that can be written: {', '.join(WRITERS)}."
             + did_you_mean(str(to), WRITERS)
         )
-    cast, source, target = _dtype(dtype), sources.locate(source), Path(target).expanduser()
+    cast, source, target = options.dtype, sources.locate(source), Path(target).expanduser()
     _require_apart(sources.narrowed(source), target)
     try:
         with atomic_path(target, force=force) as staged:
-            model = read(source, staged.parent)
+            model = sources.read(source, scratch=staged.parent, base=base, nemo_config=nemo_config)
+            model = _with_tokenizer(model, tokenizer)
             for path in (model.path, *model.depends_on):
                 if isinstance(path, Path):
                     _require_apart(path, target)
@@ -127,10 +116,17 @@ def convert(
     return Conversion(model.format, to, len(model.tensors), size, left_behind, notes, rounding)
 
 
-def with_tokenizer(model: Model, place: StrPath | None) -> Model:
+def _with_tokenizer(model: Model, place: StrPath | None) -> Model:
     if place is None:
         return model
-    return replace(model, assets=tokenizer.replaced(model.assets, Path(place).expanduser()))
+    assets = tokenizer.replaced(model.assets, Path(place).expanduser())
+    size = tokenizer.size(assets) if model.architecture else None
+    if size and size > model.rows:
+        raise UsageError(
+            f"The tokenizer {place} has {size:,} tokens, but the model has only {model.rows:,}. "
+            "Give the tokenizer that it was trained with."
+        )
+    return replace(model, assets=assets, vocabulary=model.vocabulary or size)
 
 
 def _dtype(asked: torch.dtype | str | None) -> torch.dtype | None:

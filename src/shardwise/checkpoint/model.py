@@ -157,6 +157,7 @@ class Options:
     experts: str | None = None
     vocab_multiple: int | None = None
     archive: str | None = None
+    dtype: torch.dtype | None = None
 
 
 @dataclass(frozen=True)

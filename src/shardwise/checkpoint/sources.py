@@ -2,9 +2,19 @@
 
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
 
-from shardwise.checkpoint.formats import hf, trained, training
+from shardwise.checkpoint.formats import (
+    hf,
+    megatron,
+    megatron_dist,
+    megatron_run,
+    meta,
+    nemo,
+    trained,
+    training,
+)
 from shardwise.checkpoint.model import Model
 from shardwise.errors import UsageError, did_you_mean
 
@@ -13,17 +23,39 @@ _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "LICENSE*", "model*.safetensors"]
 
 
-def read(source: StrPath, *, scratch: Path | None = None, base: StrPath | None = None) -> Model:
+def read(
+    source: StrPath,
+    *,
+    scratch: Path | None = None,
+    base: StrPath | None = None,
+    nemo_config: Mapping[str, object] | None = None,
+) -> Model:
     """`scratch` is where to unpack a compressed archive, and `base` a LoRA run's moved base."""
     path = locate(source)
     try:
+        if nemo.recognizes(path):
+            return nemo.read(path, scratch, nemo_config)
+        if nemo_config:
+            raise UsageError(
+                f"{path} is no NeMo archive, so {', '.join(nemo_config)} cannot be set."
+            )
         if hf.recognizes(path):
             return hf.read(path)
+        if iteration := megatron_run.find(path):
+            return (megatron_dist if megatron_dist.recognizes(iteration) else megatron).read(
+                iteration
+            )
+        if meta.recognizes(path):
+            return meta.read(path)
         if step := training.find(path):
             return trained.read(step, read, base)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
-    raise UsageError(f"{path} is not a checkpoint.")
+    raise UsageError(
+        f"{path} is not a checkpoint in a known format. Give a .nemo file, or the folder that has "
+        "model.safetensors or its index (Hugging Face), latest_checkpointed_iteration.txt "
+        "(Megatron), model_config.yaml (NeMo), params.json (Meta) or checkpoints/step-N (Shardwise)."
+    )
 
 
 def narrowed(path: Path) -> Path:

@@ -16,7 +16,7 @@ from shardwise.checkpoint.settings import json_bytes
 from shardwise.errors import UsageError
 
 MODEL, VOCABULARY, MERGES = "tokenizer.model", "vocab.json", "merges.txt"
-_JSON, _CONFIG = "tokenizer.json", "tokenizer_config.json"
+_JSON, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
 
 
 @dataclass(frozen=True)
@@ -48,26 +48,32 @@ def for_transformers(assets: Assets) -> tuple[Assets, dict[str, int], tuple[str,
 
 def replaced(assets: Assets, place: Path) -> Assets:
     """With the tokenizer in a folder or a file in place of the one in `assets`."""
-    paths = sorted(place.iterdir()) if place.is_dir() else [place, *place.parent.glob("*merges*")]
-    given = {name: Extent.of(path) for path in paths if (name := _usual_name(path.name))}
-    if not place.exists() or not given.keys() & {_JSON, MODEL, VOCABULARY}:
+    if place.is_file():
+        given = {_usual_name(place.name) or MODEL: Extent.of(place)}
+        if VOCABULARY in given:
+            beside = [Extent.of(path) for path in sorted(place.parent.glob("*merge*.txt"))]
+            given |= {MERGES: beside[0]} if beside else {}
+    else:
+        paths = sorted(path for path in place.glob("*") if path.is_file())
+        given = {name: Extent.of(path) for path in paths if (name := _usual_name(path.name))}
+    if not given.keys() & {_JSON, MODEL, VOCABULARY}:
         raise UsageError(
             f"--tokenizer {place} must be, or be a folder with, a tokenizer.json, a SentencePiece "
-            "or tiktoken .model file, or a vocab.json beside its merges.txt."
+            "or tiktoken tokenizer.model, or a vocab.json beside its merges.txt."
         )
-    templates = {name: data for name, data in assets.items() if name.endswith(".jinja")}
-    return (
-        {name: data for name, data in assets.items() if not _usual_name(name)} | templates | given
-    )
+    stays = {_TEMPLATE, *([MERGES] if given.keys() == {VOCABULARY} else [])}
+    return {k: v for k, v in assets.items() if k in stays or not _usual_name(k)} | given
 
 
 def _usual_name(name: str) -> str | None:
     """The name under which a tokenizer's file is kept, or None for any other file."""
-    if name in (_JSON, _CONFIG, "special_tokens_map.json", "added_tokens.json"):
+    if name in (_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json"):
         return name
-    if name.endswith((".model", ".jinja")):
-        return MODEL if name.endswith(".model") else name
-    return MERGES if "merge" in name else VOCABULARY if "vocab" in name else None
+    marks = {_JSON: _JSON, ".model": MODEL, "merge": MERGES, "vocab": VOCABULARY}
+    return next(
+        (usual for mark, usual in marks.items() if mark in name and not name.endswith(".vocab")),
+        None,
+    )
 
 
 def _declared_ids(assets: Assets) -> dict[str, int]:

@@ -20,6 +20,9 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(data)
+app.command(cls=WithNemoFlags)(reshard)
+app.command()(inspect)
+app.command()(diff)
 
 
 def _print_version(asked: bool) -> None:
@@ -36,11 +39,6 @@ def _options(
     ] = False,
 ) -> None:
     """Train on any parallel layout and get the answer that one device would."""
-
-
-app.command(cls=WithNemoFlags)(reshard)
-app.command()(inspect)
-app.command()(diff)
 
 
 def main() -> None:

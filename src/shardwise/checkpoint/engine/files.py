@@ -99,6 +99,33 @@ class Extent:
         return _Reader(self)
 
 
+class Listing(dict[str, Extent]):
+    """The files of a folder or an archive, by their relative paths. A missing one is refused."""
+
+    def __init__(self, label: str, files: Iterable[tuple[str, Extent]]) -> None:
+        super().__init__(files)
+        self.label = label
+
+    @staticmethod
+    def of(folder: Path) -> "Listing":
+        paths = (
+            Path(root, name)
+            for root, _, names in os.walk(folder, followlinks=True)
+            for name in names
+        )
+        files = ((path.relative_to(folder).as_posix(), path) for path in paths if path.is_file())
+        return Listing(str(folder), ((name, Extent.of(path)) for name, path in files))
+
+    def under(self, folder: str) -> "Listing":
+        inner = ((name.partition("/"), file) for name, file in self.items())
+        return Listing(
+            f"{self.label}/{folder}", ((p[2], file) for p, file in inner if p[0] == folder)
+        )
+
+    def __missing__(self, name: str) -> Extent:
+        raise DamagedCheckpoint.because(f"{name} is missing from {self.label}")
+
+
 def _unreadable(label: str, error: Exception) -> UsageError:
     if isinstance(error, FileNotFoundError | NotADirectoryError | ValueError):
         return DamagedCheckpoint.because(f"{label} is missing")

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import assets, tokenizer
-from shardwise.checkpoint.architecture import EMBEDDING, HEAD, Architecture, translate
+from shardwise.checkpoint.architecture import EMBEDDING, HEAD, translate
 from shardwise.checkpoint.containers import safetensors, torch_save
 from shardwise.checkpoint.engine.assemble import Search, some_of
 from shardwise.checkpoint.engine.files import Extent, inner_name
@@ -123,8 +123,7 @@ def exportable(model: Model) -> Model:
         return model
     offset, exact = model.architecture.norm_offset, model.dtype.itemsize >= 4
     model = model.with_rows(model.rows).without_interleaving()
-    assert model.architecture
-    model_type, config = _choose_class(model.architecture, model.settings.get("hf"))
+    model_type, config = choose_class(model)
     notes = model.notes
     if offset and not CLASSES[model_type].fixed.get("norm_offset"):
         model = model.without_norm_offset()
@@ -139,9 +138,9 @@ def exportable(model: Model) -> Model:
     return replace(model, settings={**model.settings, "hf": config}, assets=files, notes=notes)
 
 
-def _choose_class(
-    architecture: Architecture, kept: Mapping[str, Any] | None
-) -> tuple[str, dict[str, Any]]:
+def choose_class(model: Model) -> tuple[str, dict[str, Any]]:
+    """The `model_type` that computes this model, and its config."""
+    architecture, kept = model.described("transformers"), model.settings.get("hf")
     kept_type = kept.get("model_type") if kept else None
     losses = {}
     for model_type in sorted(CLASSES, key=lambda model_type: model_type != kept_type):
