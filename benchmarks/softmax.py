@@ -1,7 +1,8 @@
 """Forward plus backward of scaled_softmax, beside eager PyTorch, torch.compile and a copy.
 
 Everything runs with THP_MEM_ALLOC_ENABLE=1, which the peers are much slower without. For an AVX2
-machine's figures, set SHARDWISE_CPU_ISA=avx2 and ATEN_CPU_CAPABILITY=avx2.
+machine's figures, set SHARDWISE_CPU_ISA=avx2, ATEN_CPU_CAPABILITY=avx2 and a new
+TORCHINDUCTOR_CACHE_DIR. "Fresh memory" is our time when no freed result can be recycled.
 """
 
 import itertools

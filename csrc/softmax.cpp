@@ -30,19 +30,37 @@ const uint8_t* trim(Row& row, const uint8_t* mask) {
   return mask;
 }
 
+template <class Bias>
+SHARDWISE_INLINE Vec masked(Vec score, const Bias* mask, int64_t count) {
+  const Vec bias = load(mask, count);
+  return bias == -kInfinity ? bias : score + bias;
+}
+
+SHARDWISE_INLINE Vec masked(Vec score, const uint8_t* mask, int64_t count) {
+  const Vec hidden = splat(-kInfinity);
+  if (count >= kLanes) {
+#if defined(SHARDWISE_AVX512)
+    return _mm512_mask_mov_ps(score, _mm_cmpneq_epi8_mask(read<__m128i>(mask), __m128i{}), hidden);
+#elif defined(SHARDWISE_AVX2)
+    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(mask));
+    return Ints(_mm256_cvtepu8_epi32(bytes)) == 0 ? score : hidden;
+#endif
+  }
+  return load(mask, count) == 0 ? score : hidden;
+}
+
 // Writes the scores, with -inf where hidden and up to the end of the last step. Returns the
 // largest that is not NaN.
 template <class T, class Mask>
-float write_scores(const T* x, const Mask* mask, float scale, int64_t size, float* scores) {
+float write_scores(const T* x, const Mask* mask, const Mask* next_mask, float scale, int64_t size,
+                   float* scores) {
   const Vec hidden = splat(-kInfinity);
   Vec tops[kSlots] = {hidden, hidden, hidden, hidden};
   for_vectors(0, size, [&](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
     Vec score = load(x + i, count) * scale;
-    if constexpr (std::is_same_v<Mask, uint8_t>) {
-      score = load(mask + i, count) == 0 ? score : hidden;
-    } else if constexpr (!std::is_same_v<Mask, NoMask>) {
-      const Vec bias = load(mask + i, count);
-      score = bias == hidden ? hidden : score + bias;
+    if constexpr (!std::is_same_v<Mask, NoMask>) {
+      prefetch(next_mask, i, slot);
+      score = masked(score, mask + i, count);
     }
     score = first_lanes(score, count, hidden);
     store(scores + i, score);
@@ -104,7 +122,7 @@ Status forward(const Problem& problem, const Strided& x, const Strided& mask, co
                T* out, float* sink_weight, int64_t threads) {
   const float scale = static_cast<float>(problem.scale);
   return for_rows(problem, threads, [&](Row row, const Row& next, const Buffers& buffers) {
-    const Mask* mask_row = nullptr;
+    const Mask *mask_row = nullptr, *next_mask = next.start<Mask>(mask);
     if constexpr (!std::is_same_v<Mask, NoMask>) {
       mask_row = row.elements<Mask>(mask, buffers.first_spare);
     }
@@ -113,27 +131,59 @@ Status forward(const Problem& problem, const Strided& x, const Strided& mask, co
     const T* next_x = next.start<T>(x);
     const RowWriter<T> writer(problem, row, out);
     float* work = buffers.work;
+    const auto score_row = [&] {
+      return write_scores(x_row, mask_row, next_mask, scale, row.size(), work);
+    };
 
     const float sink_logit = sink ? sink[row.head] : -kInfinity;
-    float top = std::max(write_scores(x_row, mask_row, scale, row.size(), work), sink_logit);
+    float top = std::max(score_row(), sink_logit);
     if (top == -kInfinity) top = 0;
     const float sink_term = sink ? std::exp(sink_logit - top) : 0;
-    const float sum = sink_term + exponentiate(work, row.size(), top, next_x, writer.wanted(next_x));
+    const float sum =
+        sink_term + exponentiate(work, row.size(), top, next_x, writer.wanted(next_x));
     const float inverse = sum == 0 ? 0 : 1 / sum;
     if (sink) sink_weight[row.index] = sink_logit == -kInfinity ? 0 : sink_term * inverse;
 
     if (std::isnan(sum)) {
       // Hidden keys keep their zero, and only the scores tell which those are.
-      write_scores(x_row, mask_row, scale, row.size(), work);
+      score_row();
       writer.write([=](int64_t i, int64_t, int) {
         return load(work + i) == -kInfinity ? Vec{} : splat(kNaN);
       });
     } else {
-      writer.write([=](int64_t i, int64_t, int) SHARDWISE_INLINE_LAMBDA {
-        return load(work + i) * inverse;
-      });
+      writer.write([=](int64_t i, int64_t, int)
+                       SHARDWISE_INLINE_LAMBDA { return load(work + i) * inverse; });
     }
   });
+}
+
+// Writes one row of the gradient. Only kGuarded keeps an infinity or NaN from the zero weights;
+// without it, a row that has one is left unwritten and false is returned.
+template <bool kGuarded, class T>
+bool backward_row(const T* grad, const T* out, const T* next_grad, const T* next_out, float scale,
+                  int64_t size, const RowWriter<T>& writer, float& row_dot) {
+  const auto guard = [](Vec weight, Vec value) {
+    return kGuarded ? (weight == 0 ? Vec{} : value) : value;
+  };
+  const T* wanted = writer.wanted(next_grad);
+  const float dot =
+      sum_blocks(size, [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
+        for_vectors(begin, end, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+          prefetch(wanted, i, slot);
+          const Vec weight = load(out + i, count);
+          sums[slot] = fma(weight, guard(weight, load(grad + i, count)), sums[slot]);
+        });
+      });
+  // Below this bound, grad - dot cannot overflow either.
+  if (!kGuarded && !(std::abs(dot) < 1e30f)) return false;
+  row_dot = dot;
+  writer.write([=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
+    prefetch(next_grad, i, slot);
+    prefetch(next_out, i, slot);
+    const Vec weight = load(out + i, count);
+    return guard(weight, (load(grad + i, count) - dot) * weight * scale);
+  });
+  return true;
 }
 
 template <class T>
@@ -143,23 +193,12 @@ Status backward(const Problem& problem, const Strided& grad, const Strided& out,
   return for_rows(problem, threads, [&](const Row& row, const Row& next, const Buffers& buffers) {
     const T* grad_row = row.elements<T>(grad, buffers.first_spare);
     const T* out_row = row.elements<T>(out, buffers.second_spare);
-    const T *next_grad = next.start<T>(grad), *next_out = next.start<T>(out);
-    const RowWriter<T> writer(problem, row, grad_x);
-    const T* wanted = writer.wanted(next_grad);
-    const float dot = sum_blocks(row.size(), [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
-      for_vectors(begin, end, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-        prefetch(wanted, i, slot);
-        const Vec weight = load(out_row + i, count);
-        sums[slot] = fma(weight, weight == 0 ? Vec{} : load(grad_row + i, count), sums[slot]);
-      });
-    });
-    row_dot[row.index] = dot;
-    writer.write([=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-      prefetch(next_grad, i, slot);
-      prefetch(next_out, i, slot);
-      const Vec weight = load(out_row + i, count);
-      return weight == 0 ? Vec{} : (load(grad_row + i, count) - dot) * weight * scale;
-    });
+    const auto attempt = [&](auto guarded) {
+      return backward_row<decltype(guarded)::value>(
+          grad_row, out_row, next.start<T>(grad), next.start<T>(out), scale, row.size(),
+          RowWriter<T>(problem, row, grad_x), row_dot[row.index]);
+    };
+    if (!attempt(std::false_type{})) attempt(std::true_type{});
   });
 }
 

@@ -76,6 +76,18 @@ SHARDWISE_INLINE void for_vectors(int64_t begin, int64_t end, const Body& body) 
   for (; i < end; i += kLanes) body(i, end - i, 0);
 }
 
+#ifdef SHARDWISE_AVX2
+using shardwise::load;
+
+// One byte shuffle, where the general load takes a widening and a shift.
+SHARDWISE_INLINE Vec load(const bf16* from, int64_t count) {
+  if (count < kLanes) return shardwise::load(from, count);
+  const Bits sources = Bits(lane_index()) * 0x02020000u + 0x01008080u;
+  const __m256i twice = _mm256_broadcastsi128_si256(read<__m128i>(from));
+  return Vec(_mm256_shuffle_epi8(twice, __m256i(sources)));
+}
+#endif
+
 SHARDWISE_INLINE Vec first_lanes(Vec v, int64_t count, Vec fill) {
   if (count >= kLanes) return v;
   return lane_index() < static_cast<int32_t>(count) ? v : fill;
@@ -120,15 +132,33 @@ SHARDWISE_INLINE void stream(T* to, Vec v) {
   }
 }
 
+#ifdef SHARDWISE_AVX2
+// Rounding takes much of the time here. Two vectors share a store, and NaN needs no case of its
+// own: ours have zeros in their low bits.
+SHARDWISE_INLINE void stream_pair(bf16* to, Vec first, Vec second) {
+  const auto rounded = [](Bits v) { return __m256i((v + 0x7fffu + ((v >> 16) & 1u)) >> 16); };
+  const __m256i mixed = _mm256_packus_epi32(rounded(Bits(first)), rounded(Bits(second)));
+  _mm256_stream_si256(reinterpret_cast<__m256i*>(to), _mm256_permute4x64_epi64(mixed, 0xd8));
+}
+#endif
+
 inline void finish_streams() { _mm_sfence(); }
 #else
 constexpr bool kCanStream = false;
 
 template <class T>
-void stream(T* to, Vec v) { store(to, v); }
+void stream(T* to, Vec v) {
+  store(to, v);
+}
 
 inline void finish_streams() {}
 #endif
+
+template <class T>
+SHARDWISE_INLINE void stream_pair(T* to, Vec first, Vec second) {
+  stream(to, first);
+  stream(to + kLanes, second);
+}
 
 // One row of a contiguous result.
 template <class T>
@@ -139,8 +169,8 @@ class RowWriter {
         size_(row.size()),
         after_(problem.keys - row.end),
         visible_(result + row.index * problem.keys + row.begin),
-        streams_(kCanStream && problem.bypass_cache && problem.keys % kLanes == 0 &&
-                 row.begin % kLanes == 0) {}
+        streams_(kCanStream && problem.bypass_cache && problem.keys % 16 == 0 &&
+                 row.begin % 16 == 0) {}
 
   // What to prefetch before writing. A streamed row needs nothing, and gives `instead`.
   const T* wanted(const T* instead) const { return streams_ ? instead : visible_; }
@@ -157,12 +187,19 @@ class RowWriter {
       if (after_ > 0) std::memset(to + size_, 0, after_ * sizeof(T));
       return;
     }
-    for (int64_t i = -before_; i < 0; i += kLanes) stream(to + i, Vec{});
-    for_vectors(0, size_, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-      stream(to + i, first_lanes(value(i, count, slot), count, Vec{}));
-    });
-    const int64_t end = size_ + after_;
-    for (int64_t i = round_up(size_, kLanes); i < end; i += kLanes) stream(to + i, Vec{});
+    const int64_t size = size_, end = size_ + after_;
+    int64_t i = -before_;
+    for (; i < 0; i += kLanes) stream(to + i, Vec{});
+    for (; i + kStep <= size; i += kStep) {
+      const auto at = [&](int slot) SHARDWISE_INLINE_LAMBDA {
+        return value(i + slot * kLanes, kLanes, slot);
+      };
+      stream_pair(to + i, at(0), at(1));
+      stream_pair(to + i + 2 * kLanes, at(2), at(3));
+    }
+    for (; i < size; i += kLanes)
+      stream(to + i, first_lanes(value(i, size - i, 0), size - i, Vec{}));
+    for (; i < end; i += kLanes) stream(to + i, Vec{});
   }
 
  private:
