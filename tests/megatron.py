@@ -1,6 +1,7 @@
 """Runs megatron-core on a CPU, so that tests can use it as an oracle."""
 
 import contextlib
+import types
 import warnings
 from unittest import mock
 
@@ -15,6 +16,11 @@ def _without_cuda(factory):
     return make
 
 
+def _grouped_matmul(rows, weights, sizes, trans_b):
+    pairs = zip(rows.split(sizes.tolist()), weights, strict=True)
+    return torch.cat([group @ (weight.T if trans_b else weight) for group, weight in pairs])
+
+
 @contextlib.contextmanager
 def megatron_on_cpu():
     """Import and use `megatron.core` inside this block. Skips the test if it is not installed."""
@@ -23,7 +29,7 @@ def megatron_on_cpu():
         warnings.simplefilter("ignore")  # It warns about each GPU library that is absent.
         pytest.importorskip("megatron.core")
         from megatron.core.tensor_parallel.random import CudaRNGStatesTracker
-        from megatron.core.transformer.moe import moe_utils
+        from megatron.core.transformer.moe import grouped_gemm_util, moe_utils
 
         replacements = [
             (torch.cuda, "current_device", lambda: "cpu"),
@@ -32,6 +38,8 @@ def megatron_on_cpu():
             (torch, "ones", _without_cuda(torch.ones)),  # Its causal masks name the device.
             (CudaRNGStatesTracker, "fork", lambda *_: contextlib.nullcontext()),
             (moe_utils, "te_general_gemm", None),
+            (grouped_gemm_util, "grouped_gemm_is_available", lambda: True),
+            (grouped_gemm_util, "ops", types.SimpleNamespace(gmm=_grouped_matmul)),
         ]
         for owner, name, replacement in replacements:
             stack.enter_context(mock.patch.object(owner, name, replacement, create=True))

@@ -46,14 +46,18 @@ def _in_one_form(a: Model, b: Model) -> tuple[Model, Model]:
     offsets = {a.architecture.norm_offset, b.architecture.norm_offset}
     pairings = {a.architecture.rope_interleaved, b.architecture.rope_interleaved}
 
-    def normal(model: Model, other: Model) -> Model:
-        # Rows past the other's vocabulary are padding. If neither knows its own, zeros stand in.
-        rows = min(model.rows, other.rows) if other.vocabulary else max(model.rows, other.rows)
-        model = model.with_rows(model.vocabulary or rows)
+    shorter, longer = sorted((a, b), key=lambda model: model.rows)
+    rows = None
+    if longer.format in ("megatron", "megatron-dist", "nemo"):
+        # Its further rows are padding if only the other knows the vocabulary, or if they are zero.
+        rows = shorter.rows if shorter.vocabulary and not longer.vocabulary else longer.rows
+
+    def normal(model: Model) -> Model:
+        model = model.with_rows(model.rows).with_rows(rows or model.rows)
         model = model.without_norm_offset() if len(offsets) > 1 else model
         return model.without_interleaving() if len(pairings) > 1 else model
 
-    return normal(a, b), normal(b, a)
+    return normal(a), normal(b)
 
 
 def _difference(a: LazyTensor, b: LazyTensor, tolerance: float | None) -> str | None:

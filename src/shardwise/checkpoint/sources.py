@@ -54,7 +54,7 @@ def read(
     raise UsageError(
         f"{path} is not a checkpoint in a known format. Give a .nemo file, or the folder that has "
         "model.safetensors or its index (Hugging Face), latest_checkpointed_iteration.txt "
-        "(Megatron), model_config.yaml (NeMo), params.json (Meta) or checkpoints/step-N (Shardwise)."
+        "(Megatron), model_config.yaml (NeMo), params.json (Meta) or checkpoints/ (Shardwise)."
     )
 
 

@@ -149,6 +149,8 @@ def choose_class(model: Model) -> tuple[str, dict[str, Any]]:
         fresh = hf_classes.write_config(model_type, wanted)
         own = kept if model_type == kept_type else None
         config, losses[model_type] = translate(wanted, own, fresh, hf_classes.read_config)
+        if model_type == "llama" and not own and architecture.hidden % architecture.heads:
+            losses[model_type].append("a hidden size that is no multiple of the number of heads")
         if not losses[model_type]:
             return model_type, config
     nearest = min(losses, key=lambda model_type: len(losses[model_type]))

@@ -1,0 +1,114 @@
+"""An export's tokenizer gives the ids of the library that the source's was made for."""
+
+import base64
+import io
+import json
+from pathlib import Path
+
+import pytest
+from tokenizers import ByteLevelBPETokenizer
+from transformers import AutoTokenizer
+
+import shardwise as sw
+from shardwise.checkpoint import tokenizer
+from tests.checkpoint.by_rank import LegacyNemo
+from tests.checkpoint.common import pack, saved_model
+
+CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
+TEXTS = [
+    *CORPUS[5:60:3],
+    "Licensor's  work,\tnaïve 12345 日本語 🙂\n\n  indented ",
+    " the <sep>Work<sep> ﬁne",
+    "",
+]
+
+
+def loaded(tmp_path, files):
+    for name, data in tokenizer.for_transformers(files)[0].items():
+        (tmp_path / name).write_bytes(data)
+    return AutoTokenizer.from_pretrained(tmp_path)
+
+
+def sentencepiece_model(**options):
+    sentencepiece = pytest.importorskip("sentencepiece")
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(CORPUS),
+        model_writer=(model := io.BytesIO()),
+        minloglevel=2,
+        num_threads=1,
+        **options,
+    )
+    return model.getvalue(), sentencepiece.SentencePieceProcessor(model_proto=model.getvalue())
+
+
+@pytest.mark.parametrize("model_type", ["bpe", "unigram"])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"user_defined_symbols": ["<sep>"], "pad_id": 3},
+        {
+            "byte_fallback": True,
+            "normalization_rule_name": "identity",
+            "remove_extra_whitespaces": False,
+        },
+        {"byte_fallback": True, "add_dummy_prefix": False, "bos_id": -1},
+    ],
+)
+def test_sentencepiece(tmp_path, model_type, options):
+    data, original = sentencepiece_model(model_type=model_type, vocab_size=500, **options)
+    exported = loaded(tmp_path, {"tokenizer.model": data})
+    assert len(exported) == tokenizer.size({"tokenizer.model": data}) == 500
+    assert exported.eos_token_id == original.eos_id()
+    for text in TEXTS:
+        assert exported.encode(text, add_special_tokens=False) == original.encode(text), text
+    assert exported.decode(original.encode("the Work")) == "the Work"
+
+
+@pytest.fixture(scope="module")
+def byte_level():
+    trained = ByteLevelBPETokenizer()
+    trained.train_from_iterator(CORPUS, 400, special_tokens=["<|endoftext|>"], show_progress=False)
+    return trained
+
+
+def test_a_vocabulary_with_merges_goes_with_the_model(tmp_path, convert, byte_level):
+    byte_level.save_model(str(tmp_path), "gpt2")
+    saved_model(tmp_path / "hf", "llama", vocab_size=400)
+    archive = convert(tmp_path / "hf", to="nemo", tokenizer=tmp_path / "gpt2-vocab.json")
+    exported = AutoTokenizer.from_pretrained(convert(convert(archive, to="megatron"), to="hf"))
+    for text in [*TEXTS, "a<|endoftext|>b"]:
+        assert exported.encode(text) == byte_level.encode(text).ids
+
+
+def test_llama_3(tmp_path, byte_level):
+    tiktoken = pytest.importorskip("tiktoken")
+    from transformers.convert_slow_tokenizer import TikTokenConverter, bytes_to_unicode
+
+    byte_of = {character: byte for byte, character in bytes_to_unicode().items()}
+    vocabulary = byte_level.get_vocab()
+    ranks = {bytes(map(byte_of.get, token)): n - 1 for token, n in vocabulary.items() if n}
+    pattern = TikTokenConverter().pattern
+    original = tiktoken.Encoding("llama", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+    lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
+    exported = loaded(tmp_path, {"tokenizer.model": b"".join(lines)})
+    assert len(exported) == 399 + 256
+    assert exported.convert_tokens_to_ids("<|eot_id|>") == 399 + 9
+    for text in TEXTS:
+        assert exported.encode(text) == [399, *original.encode(text)]
+
+
+def test_nemos_sentencepiece_model_trims_the_padding_and_names_the_end_token(tmp_path, convert):
+    data, original = sentencepiece_model(vocab_size=45, character_coverage=0.98)
+    files = LegacyNemo(tokenizer={"model": "nemo:ab12_mine.model"}).files() | {
+        "ab12_mine.model": data
+    }
+    export = convert(pack(tmp_path / "model.nemo", files), to="hf")
+    config = json.loads((export / "config.json").read_text())
+    assert (config["vocab_size"], config["eos_token_id"]) == (45, original.eos_id())
+    assert AutoTokenizer.from_pretrained(export).encode("the work") == original.encode("the work")
+
+
+def test_a_tokenizer_that_is_too_large_is_refused(tmp_path, convert, llama, byte_level):
+    byte_level.save(str(tmp_path / "tokenizer.json"))
+    with pytest.raises(sw.UsageError, match="400 tokens, but the model has only 101"):
+        convert(llama, tokenizer=tmp_path / "tokenizer.json")
