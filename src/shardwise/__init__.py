@@ -16,6 +16,9 @@ from shardwise.ops.softmax import scaled_softmax
 from shardwise.rules import declare_rule, rule_for
 from shardwise.runtime.api import from_local, reshard, shard_tensor
 from shardwise.runtime.dtensor import from_dtensor
+from shardwise.runtime.parallelize import parallelize
+from shardwise.runtime.saving import save_pretrained
+from shardwise.runtime.state import clip_grad_norm_, full_state_dict
 from shardwise.runtime.strictness import strict
 from shardwise.runtime.tensor import ShardedTensor
 from shardwise.runtime.transport import record_collectives
@@ -30,17 +33,21 @@ __all__ = [
     "Shard",
     "ShardedTensor",
     "UsageError",
+    "clip_grad_norm_",
     "convert_checkpoint",
     "declare_rule",
     "experts",
     "from_dtensor",
     "from_local",
+    "full_state_dict",
     "gmm",
     "gmm_backward",
+    "parallelize",
     "record_collectives",
     "register_with_transformers",
     "reshard",
     "rule_for",
+    "save_pretrained",
     "scaled_masked_softmax",
     "scaled_softmax",
     "scaled_upper_triang_masked_softmax",

@@ -11,6 +11,7 @@ from shardwise.cli.diff import diff
 from shardwise.cli.inspect import inspect
 from shardwise.cli.nemo_flags import WithNemoFlags
 from shardwise.cli.reshard import reshard
+from shardwise.cli.train import train
 from shardwise.errors import UsageError
 
 app = typer.Typer(
@@ -19,6 +20,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.command()(train)
 app.command()(data)
 app.command(cls=WithNemoFlags)(reshard)
 app.command()(inspect)

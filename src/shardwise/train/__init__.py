@@ -1,0 +1,1 @@
+"""The trainer. A run's numbers are a function of its options, never of its layout."""

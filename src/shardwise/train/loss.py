@@ -1,0 +1,88 @@
+"""Cross-entropy from hidden states, a chunk of tokens at a time, over a split vocabulary.
+
+Shapes: T tokens, C tokens of a chunk, H hidden size, V rows of the vocabulary on this rank.
+"""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.layout import Mesh
+from shardwise.runtime.transport import Channel
+from shardwise.train.linear import linear
+
+_MOST_TOKENS = 1024
+
+
+@dataclass(frozen=True)
+class Head:
+    mesh: Mesh
+    """The ranks that split the vocabulary."""
+    first_id: int
+    """The id of this rank's first row."""
+    divisor: float
+    """What the model divides its logits by."""
+    chunk: int
+
+
+def chunk_size(seq_len: int) -> int:
+    return min(max(seq_len // 4, 1), _MOST_TOKENS)
+
+
+def summed_cross_entropy(hidden: Tensor, weight: Tensor, targets: Tensor, head: Head) -> Tensor:
+    """The same on every rank. The gradient of `hidden` is this rank's term of a sum."""
+    if not torch.is_grad_enabled():
+        hidden, weight = hidden.detach(), weight.detach()
+    return _CrossEntropy.apply(hidden, weight, targets, head)
+
+
+class _CrossEntropy(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits exist, so backward need not rebuild them."""
+
+    @staticmethod
+    def forward(ctx: Any, hidden_TH: Tensor, weight_VH: Tensor, targets: Tensor, head: Head) -> Any:
+        wants_hidden, wants_weight = ctx.needs_input_grad[:2]
+        grad_TH = torch.empty_like(hidden_TH) if wants_hidden else None
+        grad_VH = torch.zeros_like(weight_VH, dtype=torch.float32) if wants_weight else None
+        total = hidden_TH.new_zeros((), dtype=torch.float64)
+        for start in range(0, len(hidden_TH), head.chunk):
+            chunk = slice(start, start + head.chunk)
+            logits_CV = linear(hidden_TH[chunk], weight_VH).float()
+            losses, grad_CV = _losses_and_gradient(logits_CV, targets[chunk], head)
+            total += losses.sum(dtype=torch.float64)
+            grad_CV = grad_CV.to(hidden_TH.dtype)
+            if grad_TH is not None:
+                grad_TH[chunk] = linear(grad_CV, weight_VH.T)
+            if grad_VH is not None and hidden_TH.dtype == torch.float32:
+                grad_VH.addmm_(grad_CV.T, hidden_TH[chunk])
+            elif grad_VH is not None:
+                grad_VH += linear(grad_CV.T, hidden_TH[chunk].T)
+        ctx.gradients, ctx.divisor, ctx.dtype = [grad_TH, grad_VH], head.divisor, weight_VH.dtype
+        return total.float()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        gradients, ctx.gradients = ctx.gradients, None
+        scale = grad / ctx.divisor
+        return (*(g if g is None else g.mul_(scale).to(ctx.dtype) for g in gradients), None, None)
+
+
+def _losses_and_gradient(logits_CV: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
+    """Each token's loss, and its gradient by the divided logits, in the logits' own memory."""
+    channel = Channel.along(head.mesh, head.mesh.names, "cross_entropy")
+    if head.divisor != 1:
+        logits_CV /= head.divisor
+    if logits_CV.shape[1] == 0:
+        channel.all_reduce(logits_CV.new_full(targets.shape, -torch.inf), "max")
+        mass, chosen = channel.all_reduce(logits_CV.new_zeros(2, len(targets)))
+        return mass.log() - chosen, logits_CV
+    logits_CV -= channel.all_reduce(logits_CV.amax(dim=1), "max")[:, None]
+    local_ids = (targets - head.first_id)[:, None]
+    is_here = (local_ids >= 0) & (local_ids < logits_CV.shape[1])
+    local_ids = local_ids * is_here
+    chosen = logits_CV.gather(1, local_ids).masked_fill(~is_here, 0)[:, 0]
+    mass, chosen = channel.all_reduce(torch.stack([logits_CV.exp_().sum(dim=1), chosen]))
+    logits_CV /= mass[:, None]
+    return mass.log() - chosen, logits_CV.scatter_add_(1, local_ids, -is_here.float())

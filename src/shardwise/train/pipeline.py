@@ -1,0 +1,59 @@
+"""Runs a step's micro-batches through the stages."""
+
+from collections.abc import Sequence
+
+import torch
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from shardwise.layout import Mesh
+from shardwise.runtime.groups import process_group
+from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.stage import Stage
+from shardwise.train.topology import Topology
+
+
+class Pipeline:
+    """Adds to the gradients when they are enabled, and only evaluates when they are not."""
+
+    def __init__(self, stage: Stage, topology: Topology, stages: Mesh) -> None:
+        self._stage = stage
+        self._numbers = torch.arange(topology.micro_batches)
+        self._schedule = None
+        if topology.pp > 1:
+            self._schedule = Schedule1F1B(
+                _pipeline_stage(stage, stages),
+                topology.micro_batches,
+                loss_fn=lambda loss, _target: loss,
+                scale_grads=False,
+            )
+
+    def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
+        # The schedule can hand out only tensors, so it deals numbers and the stage looks them up.
+        self._stage.begin_step(micro_batches, loss_scale)
+        if self._schedule is None:
+            for number in self._numbers.split(1):
+                loss = self._stage(number, number=number)
+                if torch.is_grad_enabled():
+                    loss.backward()
+            return
+        run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
+        inputs = [self._numbers] if self._stage.is_first else []
+        run(*inputs, target=self._numbers, return_outputs=False, number=self._numbers)
+
+
+def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
+    """With shapes given, torch runs no trial step to find them."""
+    hidden = torch.empty(
+        stage.boundary_shape, dtype=stage.compute_dtype, device="meta", requires_grad=True
+    )
+    number = torch.empty(1, dtype=torch.int64, device="meta")
+    loss = torch.empty((), device="meta", requires_grad=True)
+    return PipelineStage(
+        stage,
+        stage.index,
+        stages.size,
+        stage.device,
+        input_args=number if stage.is_first else hidden,
+        output_args=loss if stage.is_last else hidden,
+        group=process_group(stages),
+    )

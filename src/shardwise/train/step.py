@@ -1,0 +1,126 @@
+"""One optimizer step, and the held-out loss. Every rank calls these together."""
+
+import math
+import time
+from collections.abc import Sequence
+
+import torch
+
+from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
+from shardwise.layout import Mesh
+from shardwise.runtime.state import clip_gradients, gradient_norm
+from shardwise.runtime.transport import Channel
+from shardwise.train.assembly import build_stage, stage_holdings
+from shardwise.train.blueprint import Blueprint
+from shardwise.train.faults import RunFailed
+from shardwise.train.metrics import Record
+from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.optimizer import AdamW, learning_rate
+from shardwise.train.pipeline import Pipeline
+from shardwise.train.throughput import Work, peak_memory
+
+
+class Trainer:
+    """This rank's stage, with what it takes to train it. The weights start unfilled."""
+
+    def __init__(self, blueprint: Blueprint, rank: int, device: torch.device) -> None:
+        self.blueprint, self.rank, self.device = blueprint, rank, device
+        self.mesh = blueprint.topology.mesh_on(device.type)
+        self.stage = build_stage(blueprint, rank, device)
+        self.holdings = stage_holdings(self.stage)
+        self.optimizer = AdamW(self.holdings, blueprint.options)
+        self._stages = self.mesh.submesh(rank, "pp")
+        self._pipeline = Pipeline(self.stage, blueprint.topology, self._stages)
+        self._everyone = Channel.along(self.mesh, self.mesh.names, "metrics")
+        self._work = Work.of(blueprint)
+
+    def train_step(self, dataset: Dataset, step: int) -> Record:
+        options, started = self.blueprint.options, time.perf_counter()
+        rows = rows_for_step(len(dataset), seed=options.seed, step=step, batch=options.batch)
+        record = self.accumulate_gradients(dataset, rows)
+        norm = gradient_norm(self.holdings, self.mesh, self.device)
+        record = {"step": step, **record, "grad_norm": norm.item()}
+        for name in ("loss", "aux_loss", "grad_norm"):
+            if not math.isfinite(record[name]):
+                raise RunFailed(
+                    f"Step {step} gave a {name} of {record[name]}, so the run stopped before the "
+                    "update and saved nothing. A lower --lr may help; pass it with "
+                    "--allow-changes to go on from the last checkpoint."
+                )
+        if options.clip and record["grad_norm"] > options.clip:
+            clip_gradients(self.holdings, norm, options.clip)
+        record["lr"] = learning_rate(options, step)
+        self.optimizer.update(step, record["lr"])
+        self.stage.zero_grad()
+        return record | self._speed(dataset.batch(rows), time.perf_counter() - started)
+
+    def accumulate_gradients(self, dataset: Dataset, rows: list[int]) -> Record:
+        """Leaves the gradient of the global batch in `.grad`, and returns its losses."""
+        tokens = _predicted_tokens(dataset.batch(rows))
+        micro_batches = self._run(dataset, rows, 1 / max(tokens, 1))
+        self._sum_tied_gradients()
+        loss, balance, loads = self._totals(micro_batches)
+        layers = self.blueprint.routed_layers
+        record: Record = {
+            "loss": loss / max(tokens, 1),
+            "aux_loss": balance / (len(layers) * len(rows)) if layers else 0.0,
+            "tokens": tokens,
+        }
+        if layers:
+            record["expert_load"] = dict(zip(map(str, layers), loads, strict=True))
+        return record
+
+    @torch.no_grad()
+    def held_out_loss(self, dataset: Dataset) -> float:
+        total, batch = 0.0, self.blueprint.options.batch
+        for start in range(0, len(dataset), batch):
+            rows = list(range(start, min(start + batch, len(dataset))))
+            total += self._totals(self._run(dataset, rows, 1.0))[0]
+        return total / dataset.report.trained_tokens
+
+    def highest(self, value: int) -> int:
+        """Of all the ranks' values."""
+        return int(self._everyone.all_reduce(torch.tensor(value), "max"))
+
+    def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
+        dealt = self.blueprint.topology.deal_rows(rows, self.mesh.coordinate(self.rank)[1])
+        micro_batches = [MicroBatch(dataset.batch(some), self.device) for some in dealt]
+        self._pipeline.run(micro_batches, loss_scale)
+        return micro_batches
+
+    def _sum_tied_gradients(self) -> None:
+        stage = self.stage
+        if not stage.is_tied or stage.is_first == stage.is_last:
+            return
+        name = f"{stage.family.embedding}.weight"
+        grad = next(held.local_grad for held in self.holdings if held.name == name)
+        if grad is not None:
+            first, *_, last = self._stages.ranks
+            ends = Channel.along(Mesh(ranks=[first, last], pp=2), "pp", "tied embedding")
+            grad.copy_(ends.all_reduce(grad))
+
+    def _totals(self, micro_batches: Sequence[MicroBatch]) -> tuple[float, float, list[list[int]]]:
+        """Over the whole run: the summed loss, the summed balance loss, and each layer's load."""
+        layers, experts = self.blueprint.routed_layers, self.blueprint.sizes.experts
+        totals = torch.zeros(2 + len(layers) * experts, dtype=torch.float64, device=self.device)
+        loads = totals[2:].view(len(layers), experts)
+        # Ranks along tp hold the same numbers.
+        for batch in micro_batches if self.mesh.coordinate(self.rank)[2] == 0 else ():
+            totals[0] += 0.0 if batch.loss is None else batch.loss
+            for layer, counts in batch.expert_loads.items():
+                totals[1] += batch.balance_losses[layer]
+                loads[layers.index(layer)] += counts
+        totals = self._everyone.all_reduce(totals).cpu()
+        return totals[0].item(), totals[1].item(), totals[2:].view_as(loads).long().tolist()
+
+    def _speed(self, batch: Batch, seconds: float) -> Record:
+        return {
+            "seconds": seconds,
+            "tokens_per_s": int(batch.real.sum()) / seconds,
+            "flops_per_s": self._work.flops(batch, _predicted_tokens(batch)) / seconds,
+            "peak_memory_bytes": self.highest(peak_memory(self.device)),
+        }
+
+
+def _predicted_tokens(batch: Batch) -> int:
+    return int((batch.labels[:, 1:] != NO_LOSS).sum())

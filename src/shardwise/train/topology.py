@@ -1,0 +1,112 @@
+"""How a run's ranks, layers and rows are arranged. Arithmetic alone: no process is needed."""
+
+import itertools
+import math
+from dataclasses import dataclass
+
+from shardwise.errors import UsageError
+from shardwise.families import Sizes
+from shardwise.layout import Mesh, deal
+from shardwise.runtime.experts import expert_mesh
+from shardwise.train.options import TrainOptions, comma_separated
+
+_MICRO_BATCH_TOKENS = 4096
+PADDING_ROW = -1
+
+
+@dataclass(frozen=True)
+class Topology:
+    dp: int
+    tp: int
+    ep: int
+    etp: int
+    stages: tuple[range, ...]
+    micro_batch: int
+    micro_batches: int
+    """How many each data-parallel rank runs in a step."""
+
+    @property
+    def pp(self) -> int:
+        return len(self.stages)
+
+    @property
+    def mesh(self) -> Mesh:
+        return self.mesh_on(None)
+
+    def mesh_on(self, device_type: str | None) -> Mesh:
+        return Mesh(device=device_type, pp=self.pp, dp=self.dp, tp=self.tp)
+
+    def deal_rows(self, rows: list[int], dp_index: int) -> list[list[int]]:
+        """A rank's micro-batches. Padding rows give every rank the same shapes and collectives."""
+        share = deal(len(rows), self.dp, dp_index)
+        mine = rows[share.start : share.stop]
+        mine += [PADDING_ROW] * (self.micro_batch * self.micro_batches - len(mine))
+        return [mine[at : at + self.micro_batch] for at in range(0, len(mine), self.micro_batch)]
+
+    def __str__(self) -> str:
+        degrees = {"dp": self.dp, "tp": self.tp, "pp": self.pp, "ep": self.ep}
+        return " ".join(f"{name}={n}" for name, n in degrees.items() if n > 1) or "one process"
+
+
+def arrange(
+    options: TrainOptions, sizes: Sizes, seq_len: int, world_size: int | None = None
+) -> Topology:
+    """Checks the layout and fills in its defaults. `world_size` is torchrun's, if it started us."""
+    if not sizes.experts and (options.ep > 1 or options.etp is not None):
+        raise UsageError("--ep and --etp split experts, but this model has none. Leave them out.")
+    if sizes.experts and options.ep > sizes.experts:
+        raise UsageError(
+            f"--ep {options.ep} is more than the model's {sizes.experts} experts. "
+            "Lower it, and split each expert's width with --tp."
+        )
+    dp = _data_degree(options, world_size)
+    etp = expert_mesh(Mesh(dp=dp, tp=options.tp), options.ep, options.etp).degree("etp")
+    rows = math.ceil(options.batch / dp)
+    micro_batch = min(options.micro_batch or _micro_batch(rows, seq_len, options.pp), rows)
+    return Topology(
+        dp=dp,
+        tp=options.tp,
+        ep=options.ep,
+        etp=etp,
+        stages=_stages(options, sizes.layers),
+        micro_batch=micro_batch,
+        # 1F1B needs a micro-batch for each stage. Those that we add fill what would be bubble.
+        micro_batches=max(math.ceil(rows / micro_batch), options.pp),
+    )
+
+
+def _data_degree(options: TrainOptions, world_size: int | None) -> int:
+    if world_size is None:
+        group = options.ep * (options.etp or 1)
+        return options.dp or group // math.gcd(group, options.tp)
+    replica = options.tp * options.pp
+    dp = options.dp or max(world_size // replica, 1)
+    if dp * replica != world_size:
+        raise UsageError(
+            f"torchrun started {world_size} processes, but dp x tp x pp is "
+            f"{dp} x {options.tp} x {options.pp} = {dp * replica}. Make the two equal."
+        )
+    return dp
+
+
+def _micro_batch(rows: int, seq_len: int, stages: int) -> int:
+    """The most rows within the token budget that leave no padding and keep every stage busy."""
+    most = min(_MICRO_BATCH_TOKENS // seq_len, rows if stages == 1 else rows // (2 * stages))
+    return next((size for size in range(most, 1, -1) if rows % size == 0), 1)
+
+
+def _stages(options: TrainOptions, layers: int) -> tuple[range, ...]:
+    if options.pp > layers:
+        raise UsageError(
+            f"--pp {options.pp} is more than the model's {layers} layers. Each stage needs one."
+        )
+    given = comma_separated(options.stage_layers)
+    if not given:
+        return tuple(deal(layers, options.pp, stage) for stage in range(options.pp))
+    counts = [int(count) if count.isdecimal() else 0 for count in given]
+    if len(counts) != options.pp or sum(counts) != layers or 0 in counts:
+        raise UsageError(
+            f"--stage-layers {','.join(given)} must give each of the {options.pp} stages at least "
+            f"one layer, and add up to the model's {layers}."
+        )
+    return tuple(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))
