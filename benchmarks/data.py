@@ -49,10 +49,27 @@ def write_jsonl(path, megabytes, chat_share):
             written += file.write(json.dumps(row) + "\n")
 
 
+def word_tokenizer():
+    """Several times as fast as a model's BPE, whose cost would hide that of everything else."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    from shardwise.data import byte_tokenizer
+
+    vocabulary = {word: index for index, word in enumerate(["?", *WORDS.split()])}
+    backend = Tokenizer(models.WordLevel(vocabulary, unk_token="?"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    chat = byte_tokenizer()
+    backend.add_special_tokens(list(chat.get_added_vocab()))
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template=chat.chat_template, **chat.special_tokens_map
+    )
+
+
 def measure(path, model, is_peer):
     from shardwise.data import DataOptions, load_tokenizer, prepare
 
-    tokenizer = load_tokenizer(model)
+    tokenizer = load_tokenizer(model) if model else word_tokenizer()
     wall, cpu = time.perf_counter(), time.process_time()
     if is_peer:
         tokens = tokenize_only(path, tokenizer.backend_tokenizer)
@@ -76,7 +93,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs="+", default=[100, 1000])
     parser.add_argument("--chat-share", type=float, default=0.1, help="the rest is plain text")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", help="whose tokenizer to use, in place of one token a word")
     args = parser.parse_args()
     print("| run | MB | tokens | wall s | CPU s | CPU s per 100 MB | peak memory MB |")
     print("|---|--:|--:|--:|--:|--:|--:|")

@@ -14,6 +14,9 @@ from shardwise.data.records import BadRow, BrokenFile, brief, fold, without_repe
 from shardwise.data.textfile import read_text
 from shardwise.errors import UsageError
 
+# Up to a line's value. Text that is copied from a web page has no-break spaces there.
+_KEY = re.compile(r"(?m)^[ \xa0-]*([\w-]+[ \xa0]*[:=][ \xa0]*)?")
+
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """The file's options, with top-level keys in lower case and `_` for `-`. Dates are strings."""
@@ -22,7 +25,7 @@ def read_config(path: str | Path) -> dict[str, Any]:
     suffix = Path(path.name.lower().removesuffix(".txt")).suffix
     if suffix not in _PARSERS:
         raise UsageError(f"{path}: a config file's name must end in .toml, .yaml, .yml or .json.")
-    text = read_text(path)
+    text = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path))
     try:
         values = _PARSERS[suffix](text) if text.strip() else {}
         if not isinstance(values, dict):

@@ -58,7 +58,7 @@ class Encoder:
         self._special_text = any_of([token.content for token in added if token.special])
         source = find_template(tokenizer, options.chat_template)
         self._template = Template(tokenizer, source, options) if source else None
-        self._masker = Masker(self._template) if self._template else None
+        self._masker = Masker(self._template, self._chars_in_row) if self._template else None
         self._special_tokens = tokenizer.special_tokens_map
         self._pending: list[_Pending] = []
         self._pending_chars = 0
@@ -90,12 +90,16 @@ class Encoder:
         """Those of the samples that were added since the last call."""
         pending, self._pending, self._pending_chars = self._pending, [], 0
         for batch in _batches(pending):
-            is_plain = all(item.spans is None for item in batch)
-            encode = self._backend.encode_batch_fast if is_plain else self._backend.encode_batch
-            encodings = encode([item.text for item in batch], add_special_tokens=False)
-            for item, encoding in zip(batch, encodings, strict=True):
-                whole = self._document(item, encoding)
-                yield from (self._split if item.spans is None else self._cut)(whole, item)
+            texts = [item.text for item in batch if item.spans is None]
+            chats = [item.text for item in batch if item.spans is not None]
+            # Only masks need the tokens' offsets, which take much of the time.
+            of_texts = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
+            of_chats = iter(self._backend.encode_batch(chats, add_special_tokens=False))
+            for item in batch:
+                if item.spans is None:
+                    yield from self._split(self._document(item, next(of_texts)), item)
+                else:
+                    yield from self._cut(self._document(item, next(of_chats)), item)
 
     def _add_chat(self, chat: Chat, place: str) -> None:
         if chat.trained and self._masker is None and not chat.is_pair:
@@ -115,6 +119,7 @@ class Encoder:
         events = {
             "no_template": is_bare,
             "no_end_of_turn": self._masker and not self._masker.end_of_turn,
+            "no_prompt": all(map(is_blank, chat.messages[: chat.trained[0]])),
             "rewritten": rendered.is_rewritten,
             "special_text": any(self._special_text.search(m["content"]) for m in chat.messages),
         }
@@ -122,6 +127,12 @@ class Encoder:
             self._report.count(event, place)
         if self._template and self._template.date:
             self._report.date = self._template.date.isoformat()
+
+    def _chars_in_row(self, text: str) -> int:
+        _check_unicode(text)
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        beyond = encoding.token_to_chars(self._seq_len + 1)
+        return beyond[1] if beyond else len(text)
 
     def _queue(self, item: _Pending) -> None:
         _check_unicode(item.text)

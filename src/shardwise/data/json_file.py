@@ -5,10 +5,19 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from shardwise.data.records import BadRow, BrokenFile, Record, brief, too_large, without_repeats
+from shardwise.data.records import (
+    BadRow,
+    BrokenFile,
+    Record,
+    brief,
+    fold,
+    too_large,
+    without_repeats,
+)
 from shardwise.data.textfile import numbered_lines, undecodable
 
 _CHUNK = 1 << 16
+_WRAPPERS = ("data", "rows", "records", "examples", "samples", "train")
 _NOT_SPACE = re.compile(r"\S")
 # Not strict: a raw tab or line end in a string can mean only itself.
 _DECODER = json.JSONDecoder(object_pairs_hook=without_repeats, strict=False)
@@ -26,7 +35,28 @@ def parse_json(text: str) -> Any:
 def read_json(text: TextIO, limit: int) -> Iterator[Record]:
     by_line = _is_one_record_a_line(text.read(_CHUNK), text, limit)
     text.seek(0)
-    return _read_lines(text, limit) if by_line else _Stream(text, limit).records()
+    for record in _read_lines(text, limit) if by_line else _Stream(text, limit).records():
+        yield from _unwrapped(record)
+
+
+def _unwrapped(record: Record) -> Iterator[Record]:
+    """Exports often put the rows in a list under one key: `{"version": 1, "data": [...]}`."""
+    fields = record.value if isinstance(record.value, dict) else {}
+    # Beside other text, such a list is more likely a row's own metadata.
+    if any(isinstance(value, str) and fold(key) != "version" for key, value in fields.items()):
+        fields = {}
+    lists = [(key, value) for key, value in fields.items() if isinstance(value, list)]
+    if len(lists) == 1 and fold(lists[0][0]) in _WRAPPERS and _are_rows(lists[0][1]):
+        for number, row in enumerate(lists[0][1], 1):
+            yield Record(f"{record.place}, item {number}", row)
+    else:
+        yield record
+
+
+def _are_rows(items: list[Any]) -> bool:
+    """As opposed to the messages of one chat."""
+    first = items[0] if items else None
+    return isinstance(first, dict) and not {"role", "from"} & set(map(fold, first))
 
 
 def _explain(error: Exception) -> str:

@@ -16,7 +16,8 @@ from shardwise.data.records import BadRow, brief
 from shardwise.data.samples import Chat, Message
 from shardwise.data.template import Template
 
-_MARK = re.compile("\ufdd0(\\d+)\ufdd1")
+# A template that prints content as JSON or Python may escape the marks.
+_MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
 _OTHER_TEMPLATE = "Give a --chat-template that shows it, or change the data."
 
 
@@ -118,13 +119,14 @@ class MarkedChat:
             return False
         if message["role"] != "assistant" or piece.what != "content":
             return True
-        return _holds_all_of(message["content"], rendering.text[: rendering.places[number][-1]])
+        return _holds_all_of(message["content"], rendering.text, rendering.places[number][-1])
 
 
-def _holds_all_of(content: str, text: str) -> bool:
+def _holds_all_of(content: str, text: str, end: int) -> bool:
     """Templates may take a reply apart at its tags and lines, but not leave a part of it out."""
-    if text.endswith(content.strip()):
+    if text.endswith(content.strip(), 0, end):
         return True
+    text = text[:end]
     parts = (part.strip() for part in re.split(r"<[^<>]*>|[\r\n]", content))
     return all(part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text for part in parts)
 

@@ -1,7 +1,7 @@
 """Which characters of a rendered chat carry loss: the replies, each with its end-of-turn token."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import NamedTuple
 
@@ -13,8 +13,9 @@ from shardwise.errors import did_you_mean
 
 Span = tuple[int, int]
 _ROLES = ("system", "user", "assistant", "tool", "developer", "ipython", "tool_response")
-_REPLY = "\ufdd4"
-_QUESTION: Message = {"role": "user", "content": "\ufdd5"}
+# Stand-ins that no template trims, escapes or prints of itself.
+_REPLY = "7310582946"
+_QUESTION: Message = {"role": "user", "content": "6492850137"}
 _ANSWER: Message = {"role": "assistant", "content": _REPLY}
 
 
@@ -25,8 +26,10 @@ class Rendered(NamedTuple):
 
 
 class Masker:
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: Template, chars_in_row: Callable[[str], int]) -> None:
+        """`chars_in_row` says how much of a text is kept when it is cut to a row."""
         self._template = template
+        self._chars_in_row = chars_in_row
 
     def render(self, chat: Chat) -> Rendered:
         """The text is exactly the template's. If a reply's place is in doubt, this raises."""
@@ -46,6 +49,11 @@ class Masker:
         # Where the vocabulary has no token for the template's ending, it is plain text.
         if not (found := special.search(last)):
             return any_of([last.strip()])
+        # Some close with several tokens in a row, of which it is the last that stops generation.
+        run = re.compile(f"(?:{special.pattern})+").match(last, found.start())
+        before, eos, _ = (run or found)[0].partition(str(tokenizer.eos_token))
+        if (eos or before == last.strip()) and earlier.lstrip().startswith(before + eos):
+            return any_of([before + eos])
         closers = [found[0]]
         if found := special.search(earlier.partition(_QUESTION["content"])[0]):
             closers.append(found[0])
@@ -106,8 +114,13 @@ class Masker:
         return found.end() if found and not text[end : found.start()].strip() else end
 
     def _inferred_spans(self, marked: MarkedChat) -> Iterator[Span]:
+        # Each reply costs a rendering of all before it, so stop where a long chat will be cut.
+        is_long = len(marked.chat.trained) > 16
+        kept = self._chars_in_row(marked.text) if is_long else len(marked.text)
         previous_end = 0
         for turn in marked.chat.trained:
+            if previous_end > kept:
+                return
             start = self._start(marked, turn)
             end = None if start is None else self._end(marked, turn, start)
             if (

@@ -11,6 +11,7 @@ _EVENTS = {
     "nothing_to_learn": "samples left out with nothing to learn",
     "cut": "samples cut to --seq-len",
     "split": "long texts split",
+    "no_prompt": "samples whose first reply answers an empty prompt",
     "rewritten": "chats of whose earlier replies the template leaves a part out",
     "special_text": "chats that spell out a special token, which is read as that token",
     "no_end_of_turn": "chats with no end-of-turn token, so the model will not learn to stop",

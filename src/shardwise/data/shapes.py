@@ -10,7 +10,7 @@ from shardwise.data.samples import Chat, Message, Text
 from shardwise.errors import did_you_mean
 
 # For each part of a sample, the columns that may hold it. The first that is present counts.
-_USUAL_NAMES = {
+USUAL_NAMES = {
     "messages": ("messages", "conversations", "conversation"),
     "prompt": ("instruction", "prompt"),
     "completion": ("completion", "output", "response"),
@@ -55,7 +55,7 @@ def find_columns(names: tuple[str, ...], options: DataOptions) -> Columns:
     free = [name for name in names if name not in given.values()]
     found = {
         part: next(name for name in usual if name in free)
-        for part, usual in _USUAL_NAMES.items()
+        for part, usual in USUAL_NAMES.items()
         if any(name in free for name in usual)
     } | given
     decisive = (given.keys() - {"system"}) or found.keys()

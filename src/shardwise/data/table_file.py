@@ -8,7 +8,7 @@ from typing import NamedTuple, TextIO
 
 from shardwise.data.options import DataOptions
 from shardwise.data.records import BadRow, BrokenFile, Record, brief, fold, too_large
-from shardwise.data.shapes import find_columns
+from shardwise.data.shapes import USUAL_NAMES, find_columns
 from shardwise.data.textfile import numbered_lines
 
 _DELIMITERS = ",;\t|"
@@ -22,6 +22,10 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
     padded: bool  # typed with a space after each delimiter
+
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
 
 
 def read_table(text: TextIO, options: DataOptions) -> Iterator[Record]:
@@ -94,26 +98,34 @@ def _split_unquoted(lines: _Lines, header: _Header, error: csv.Error) -> list[st
 
 def _find_header(text: TextIO, options: DataOptions) -> _Header | None:
     """The first line that, under some delimiter, names usable columns. None if there is no text."""
-    refused: list[tuple[int, int, BadRow]] = []
+    refused: list[tuple[_Header, BadRow]] = []
     for number, line in islice(numbered_lines(text, options.max_record_chars), _LINES_ABOVE_HEADER):
         if isinstance(line, BadRow):
             raise BrokenFile(number, str(line))
+        if line.startswith("```"):
+            raise BrokenFile(number, "the table is inside a Markdown code fence. Remove the fence.")
         if not line.strip() or re.match(r'"?sep=', line):
             continue
         for header in _readings(number, line):
             try:
                 find_columns(tuple(header.names), options)
             except BadRow as fault:
-                refused.append((sum(map(bool, header.names)), number, fault))
+                refused.append((header, fault))
             else:
                 return _checked(header)
         # A line of data that happens to say "text" is no header.
-        if sum(width > 1 for width, _, _ in refused) > 10:
+        if sum(header.width > 1 for header, _ in refused) > 10:
             break
     if not refused:
         return None
-    _, number, fault = max(refused, key=lambda entry: (min(entry[0], 2), -entry[1], entry[0]))
-    raise BrokenFile(number, f"expected a header row, but {fault}")
+    header, fault = max(refused, key=lambda entry: _likelihood(entry[0]))
+    raise BrokenFile(header.line, f"expected a header row, but {fault}")
+
+
+def _likelihood(header: _Header) -> tuple[int, ...]:
+    """Ranks the lines that might have been meant as the header, to blame the right one."""
+    is_familiar = any(name in usual for usual in USUAL_NAMES.values() for name in header.names)
+    return is_familiar, header.width > 1, -header.line, header.width
 
 
 def _readings(number: int, line: str) -> Iterator[_Header]:

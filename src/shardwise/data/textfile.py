@@ -76,7 +76,10 @@ def undecodable(text: str) -> tuple[int, BadRow] | None:
     found = _UNDECODED.search(text)
     if not found:
         return None
-    return text.count("\n", 0, found.start()), BadRow(
+    line_ends = text.count("\n", 0, found.start())
+    if found[0] == "\0":
+        return line_ends, BadRow("there is a NUL byte, which is not text. Remove it.")
+    return line_ends, BadRow(
         f"the byte 0x{ord(found[0]) & 0xFF:02x} is not text in the expected encoding. Save the "
         "file as UTF-8, or give --encoding (cp1252 for Western Windows and Excel)."
     )

@@ -1,0 +1,203 @@
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import sys
+import tracemalloc
+
+import pytest
+
+from shardwise import UsageError
+from shardwise.data import DataOptions, json_file, plain_file, prepare
+from tests.data.helpers import chat, shown, texts
+from tests.tokenizer import merging_tokenizer
+
+PAIRS = [("Größe, bitte?", 'Say "hi";\n\nthen\tgo'), ("007", " 1.50"), ("柯\u2028", "NA")]
+ROWS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
+EXPECTED = [f"<|begin|><|user|>{q}<|end|><|assistant|>«{a}<|end|>»" for q, a in PAIRS]
+LINES = [json.dumps(row, ensure_ascii=False) for row in ROWS]
+
+
+def table(delimiter=",", header=("prompt", "completion"), rows=PAIRS, **options):
+    out = io.StringIO()
+    csv.writer(out, delimiter=delimiter, lineterminator="\n", **options).writerows([header, *rows])
+    return out.getvalue()
+
+
+FILES = {
+    "lines.jsonl": "\n".join(LINES),
+    "blank_lines.JSONL": "\n \n" + "\n\n".join(LINES) + "\n\n",
+    "joined.jsonl": "\n\ufeff".join(LINES),
+    "lines.json": "\n".join(LINES),
+    "notepad.jsonl.txt": "\n".join(LINES),
+    "array.json": json.dumps(ROWS),
+    "indented.jsonl": json.dumps(ROWS, indent=2, ensure_ascii=False),
+    "objects.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "wrapped.json": json.dumps({"version": 1, "data": ROWS}, indent=1),
+    "commas.csv": table(),
+    "quoted.csv": table(quoting=csv.QUOTE_ALL),
+    "semicolons.csv": table(";", (" Prompt", "COMPLETION")),
+    "sep.csv": "sep=;\n" + table(";"),
+    "title.csv": "Our data, second export;;\n;;\n\n" + table(";") + ";;\n\n",
+    "margin.csv": table(
+        header=("", "prompt", "completion", ""), rows=[("", *p, "") for p in PAIRS]
+    ),
+    "joined.csv": table(rows=PAIRS[:1]) + table(rows=PAIRS[1:]),
+    "tabs.tsv": table("\t"),
+    "excel.txt": table("\t"),
+}
+SAVES = {
+    "plain": str.encode,
+    "windows": lambda text: text.replace("\n", "\r\n").encode("utf-8-sig"),
+    "old mac": lambda text: text.replace("\n", "\r").encode(),
+    "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
+    "utf-16 with no mark": lambda text: text.encode("utf-16-be"),
+    "utf-32": lambda text: text.encode("utf-32"),
+    "gzip": lambda text: gzip.compress(text.encode("utf-16")),
+    "bzip2": lambda text: bz2.compress(text.encode()),
+    "xz": lambda text: lzma.compress(text.encode()),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_variants_of_a_file_give_the_same_tokens(load, tokenizer, name):
+    for how, save in SAVES.items():
+        assert shown(load(save(FILES[name]), name), tokenizer) == EXPECTED, how
+
+
+def test_variants_of_plain_text(load):
+    for how, save in SAVES.items():
+        dataset = load(save("\n\n  Größe\nb\n\nc d\n\n"), "a.txt.gz")
+        assert texts(dataset) == ["  Größe\nb\n\nc d"], how
+    assert texts(load("a\nb\n\n\nc d\n", "a.txt", text_unit="paragraph")) == ["a\nb", "c d"]
+    assert texts(load("a\nb\n\n\nc d\n", "a.txt", text_unit="line")) == ["a", "b", "c d"]
+
+
+def test_tables_that_people_type(load):
+    assert texts(load('text\na, b; c\n"d, e"\n"Hi," I said', "a.csv")) == [
+        *("a, b; c", "d, e", '"Hi," I said')
+    ]
+    assert texts(load('prompt, completion\na, "b, c"', "a.csv")) == ["ab, c"]
+    assert texts(load('prompt\tcompletion\n"Hi," I said\tb', "a.tsv")) == ['"Hi," I saidb']
+    assert texts(load("text\ncafé".encode("cp1252"), "a.csv", encoding="cp1252")) == ["café"]
+    assert "".join(texts(load("text\n" + "a" * 200_000, "a.csv"))) == "a" * 200_000
+
+
+def test_an_array_is_read_across_any_chunk_boundary(load, monkeypatch):
+    rows = [{**row, "id": 1.5e10, "ok": True} for row in ROWS]
+    for size in range(1, 24):
+        monkeypatch.setattr(json_file, "_CHUNK", size)
+        text = io.StringIO(json.dumps(rows, indent=1))
+        records = list(json_file.read_json(text, 1000))
+        assert records == [(f"line {2 + 6 * n}", row) for n, row in enumerate(rows)]
+
+
+def test_parquet(load, tmp_path, tokenizer, monkeypatch):
+    pyarrow = pytest.importorskip("pyarrow")
+    from pyarrow import parquet
+
+    def saved(rows):
+        out = io.BytesIO()
+        parquet.write_table(pyarrow.Table.from_pylist(rows), out, row_group_size=2)
+        return out.getvalue()
+
+    assert shown(load(saved(ROWS), "a.parquet")) == EXPECTED
+    assert shown(load(saved([chat(*pair) for pair in PAIRS]), "a.parquet")) == EXPECTED
+    with pytest.raises(UsageError, match=r"row 2: .* found null"):
+        load(saved([{"text": "a"}, {"text": None}]), "a.parquet")
+    with pytest.raises(UsageError, match=r"row 2: .* over the limit"):
+        load(saved([{"text": "a"}, {"text": "a" * 1_100_000}]), "a.parquet", max_record_mb=1)
+    with pytest.raises(UsageError, match="not a whole Parquet file"):
+        load(saved(ROWS)[:-20], "a.parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    with pytest.raises(UsageError, match=r"shardwise\[parquet\]"):
+        load(saved(ROWS), "a.parquet")
+
+
+def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
+    files = {
+        "b/2.csv": table(rows=PAIRS[1:2]),
+        "a.jsonl": LINES[0],
+        "c.json": LINES[2],
+        "empty.jsonl": "",
+        "README.md": "About",
+        "photo.png": "",
+        ".hidden.jsonl": "{",
+    }
+    for name, content in files.items():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    dataset = prepare([tmp_path], tokenizer, DataOptions())
+    assert shown(dataset) == EXPECTED
+    assert dataset.report.passed_over == [str(tmp_path / n) for n in ("README.md", "photo.png")]
+    named = [tmp_path / name for name in ("a.jsonl", "b", "c.json")]
+    assert prepare(named, tokenizer, DataOptions()).fingerprint == dataset.fingerprint
+    with pytest.raises(UsageError, match=r"does not exist. Did you mean .*a\.jsonl"):
+        prepare([tmp_path / "a.jsonI"], tokenizer, DataOptions())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.csv", "text\nok\ncafé".encode("cp1252"), "line 3: the byte 0xe9 .*--encoding"),
+        ("a.jsonl", '{"text": "a"}\n{"text": "é"}'.encode("cp1252"), "line 2: the byte 0xe9"),
+        ("a.json", '[\n{"text":\n"é"}]'.encode("cp1252"), "line 3: the byte 0xe9"),
+        ("a.txt", "a\n\ncafé".encode("cp1252"), "line 3: the byte 0xe9"),
+        ("a.csv", 'prompt,completion\n"a\nb",c\nd,e,f', "line 4: expected 2 cells"),
+        ("a.csv", "prompt,completion\na", "line 2: expected 2 cells"),
+        ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: a quoted cell is not closed"),
+        ("a.csv", "Title\nquestion;answer\na;b", "line 2: .* 'question', 'answer'"),
+        ("a.csv", "text,Text\na,b", "two columns are named 'text'"),
+        ("a.csv", "```csv\ntext\na\n```", "code fence"),
+        ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* the end of the file"),
+        ("a.json", '[{"text": "a"},\n\n{"text" "b"}]', "line 3: not valid JSON"),
+        ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9999)[:-30], "damaged or incomplete"),
+        ("a.jsonl", "", "no samples"),
+        ("a.csv", b"PK\x03\x04", "Office file"),
+        ("a.jsonl", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),
+        ("a.dat", "hello", "--file-type"),
+    ],
+    ids=lambda value: value[:20] if isinstance(value, str) else "bytes",
+)
+def test_faults_name_the_file_and_the_cause(load, name, content, message):
+    with pytest.raises(UsageError, match=message) as caught:
+        load(content, name)
+    assert name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("name", "start", "filler"),
+    [
+        ("a.jsonl", '{"text": "', "a"),
+        ("a.json", '[{"text": "', "a"),
+        ("a.csv", 'text\n"', "a" * 99 + "\n"),
+    ],
+)
+def test_a_huge_record_is_refused_without_being_held(tmp_path, tokenizer, name, start, filler):
+    (tmp_path / name).write_text(start + filler * (40_000_000 // len(filler)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(UsageError, match=r"line [12]: .* limit of 1 MB"):
+            prepare([tmp_path / name], tokenizer, DataOptions(max_record_mb=1))
+        assert tracemalloc.get_traced_memory()[1] < 15_000_000
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_huge_line_can_be_skipped(load):
+    rows = [{"text": "a" * 2_500_000}, {"text": "ok"}]
+    assert texts(load(rows, max_record_mb=1, skip_bad_rows=True)) == ["ok"]
+
+
+@pytest.mark.parametrize("separator", [" ", "\n"])
+def test_text_read_in_blocks_has_the_tokens_of_the_whole(load, monkeypatch, separator):
+    monkeypatch.setattr(plain_file, "BLOCK", 50)
+    tokenizer = merging_tokenizer()
+    text = separator.join(["yes the assistant"] * 40)
+    dataset = load(text, "a.txt", tokenizer=tokenizer)
+    ids = [id_ for n in range(dataset.report.documents) for id_ in dataset.document(n)[0]]
+    assert dataset.report.documents > 5
+    assert ids == [*tokenizer.encode(text), tokenizer.eos_token_id]
+    assert (dataset.report.samples, dataset.report.counts["split"]) == (1, 1)
