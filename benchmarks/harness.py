@@ -94,9 +94,9 @@ def machine(threads):
     return f"{name}, {threads} threads, {native.instruction_set()}, torch {torch.__version__}"
 
 
-def report(tables, options):
+def report(tables, options, description=None):
     """Print {title: rows}, where a row is {column: value}, and write it as JSON if asked."""
-    console, description = Console(width=200, markup=False), machine(options.threads)
+    console, description = Console(width=200, markup=False), description or machine(options.threads)
     console.print(description, highlight=False)
     for title, rows in tables.items():
         table = Table(title=title, title_justify="left", box=box.MARKDOWN)

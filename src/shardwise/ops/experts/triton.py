@@ -23,6 +23,7 @@ from shardwise.ops.triton import cards, first_use, row_product
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
 from shardwise.ops.triton.group_sum import group_sum
 from shardwise.ops.triton.row_product import Epilogue
+from shardwise.ops.triton.tile import store_tile
 
 _GATE_HEIGHT, _GATE_WIDTH = 32, 64
 _COMBINE_BLOCK = 2048
@@ -131,7 +132,7 @@ class _TritonSteps(Steps):
     ) -> Tensor:
         product = row_product.prepare(lhs, lhs_rows, rhs, bounds)
         out = lhs.new_empty(product.rows, rhs.shape[2]) if add_to is None else add_to
-        row_product.launch(product, Epilogue(gmm_kernels.store_tile, (out,), add_to is not None))
+        row_product.launch(product, Epilogue(store_tile, (out,), add_to is not None))
         return out
 
     def tgmm(

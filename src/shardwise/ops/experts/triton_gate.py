@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from shardwise.ops.triton.arithmetic import load_fp32, narrow, store_rounded, widen
-from shardwise.ops.triton.row_product import halves
+from shardwise.ops.triton.tile import halves
 
 _SQRT_HALF = tl.constexpr(math.sqrt(0.5))
 _NORMAL_PEAK = tl.constexpr(1 / math.sqrt(2 * math.pi))

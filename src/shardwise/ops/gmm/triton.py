@@ -5,15 +5,13 @@ import sys
 from types import ModuleType
 
 import torch
-import triton
-import triton.language as tl
 from torch import Tensor
 
 from shardwise.ops.gmm import reference
 from shardwise.ops.triton import first_use, row_product
-from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
 from shardwise.ops.triton.group_sum import group_sum
-from shardwise.ops.triton.row_product import Epilogue, halves
+from shardwise.ops.triton.row_product import Epilogue
+from shardwise.ops.triton.tile import store_tile
 
 
 def gmm(
@@ -22,7 +20,7 @@ def gmm(
     out = lhs.new_empty(len(lhs), rhs.shape[2], dtype=out_dtype)
     if existing is not None:
         out.copy_(existing)
-    epilogue = Epilogue(store_tile, (out,), option=False, covers_rest=existing is None)
+    epilogue = Epilogue(store_tile, (out,), covers_rest=existing is None)
     row_product.launch(row_product.prepare(lhs, None, rhs, bounds), epilogue)
     return out
 
@@ -51,22 +49,3 @@ def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | 
         "gmm with rhs transposed": kernels.gmm(grad, rhs.mT, bounds, None, dtype),
         "tgmm": kernels.tgmm(lhs.T, grad, bounds, None, dtype),
     }
-
-
-# fmt: off
-@triton.jit
-def store_tile(
-    tile: tl.tensor, row: tl.tensor, is_row: tl.tensor, column: tl.tensor, n: tl.tensor,
-    tensors: tl.tuple, ADD: tl.constexpr,
-) -> None:
-    # fmt: on
-    """The plain epilogue. Half a tile at a time needs half the registers and shared memory."""
-    HALF: tl.constexpr = tile.shape[1] // 2
-    parts = halves(tile)
-    for part in tl.static_range(2):
-        columns = column + part * HALF + tl.arange(0, HALF)
-        pointers, inside = tensors[0] + row * n + columns, is_row & (columns < n)
-        values = parts[part]
-        if ADD:
-            values += load_fp32(pointers, inside)
-        store_rounded(pointers, values, inside)

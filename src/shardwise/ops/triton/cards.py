@@ -38,8 +38,8 @@ class Card(NamedTuple):
     gate_backward: Tiles
     """A gmm whose epilogue needs many registers."""
     tgmm: Tiles
-    tf32: Tiles = Tiles(128, 64, 32, warps=4, stages=3, resident=2)
-    small: Tiles = Tiles(64, 64, 16, warps=4, stages=2, resident=4)
+    tf32: Tiles = Tiles(128, 128, 32, warps=8, stages=3, resident=1)
+    small: Tiles = Tiles(64, 64, 32, warps=4, stages=2, resident=2)
     """For full fp32, and for operands that must be loaded one element at a time."""
 
 
@@ -51,7 +51,7 @@ HOPPER = Card(
 A100 = Card(
     gmm=Tiles(128, 128, 32, warps=4, stages=5, resident=2),
     gate_backward=Tiles(128, 128, 64, warps=8, stages=4, resident=1),
-    tgmm=Tiles(128, 128, 32, warps=4, stages=5, resident=2),
+    tgmm=Tiles(128, 256, 32, warps=8, stages=4, resident=1),
 )
 # Fits the 99 KiB of shared memory of sm_86 and sm_89, the least of any card since sm_80.
 OTHER = Card(

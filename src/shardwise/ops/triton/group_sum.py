@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwise.ops.triton import cards
-from shardwise.ops.triton.arithmetic import add_product, load_fp32, store_rounded
-from shardwise.ops.triton.row_product import halves
+from shardwise.ops.triton.arithmetic import add_product
 from shardwise.ops.triton.schedule import banded
+from shardwise.ops.triton.tile import store_tile
 
 
 def group_sum(
@@ -32,10 +32,11 @@ def group_sum(
     aligned = cards.is_aligned(lhs) and cards.is_aligned(rhs)
     tiles = cards.tiles_for("tgmm", lhs.dtype, lhs.device, aligned)
     count = groups * triton.cdiv(k, tiles.height) * triton.cdiv(n, tiles.width)
+    tensors = (out,) if existing is None else (out, existing.contiguous())
     taken = bounds.new_zeros(1, dtype=torch.int32)
     cards.bind(_group_sum_kernel, cards.programs_for(tiles, lhs.device, count), lhs.device)(
         *(lhs, lhs.stride(0), lhs_gather, rhs, rhs.stride(0), rhs_gather),
-        *(None if existing is None else existing.contiguous(), out, bounds, taken, count, k, n),
+        *(tensors, bounds, taken, count, k, n),
         PRECISION=cards.precision(lhs.dtype),
         HEIGHT=tiles.height,
         WIDTH=tiles.width,
@@ -48,20 +49,10 @@ def group_sum(
 
 @triton.jit
 def _sources(gather: tl.tensor, start: tl.tensor, term: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The operand's rows for these terms of a group's sum."""
-    row = start + term
+    """The operand's rows for these terms of a group's sum: from `start` on, unless gathered."""
     if gather is not None:
-        row = tl.load(gather + row, mask=term < size, other=0)
-    return row
-
-
-@triton.jit
-def _store(
-    tile: tl.tensor, existing: tl.tensor, out: tl.tensor, offsets: tl.tensor, inside: tl.tensor
-) -> None:
-    if existing is not None:
-        tile += load_fp32(existing + offsets, inside)
-    store_rounded(out + offsets, tile, inside)
+        term = tl.load(gather + start + term, mask=term < size, other=0).to(tl.int32)
+    return term
 
 
 # fmt: off
@@ -69,7 +60,7 @@ def _store(
 def _group_sum_kernel(
     lhs: tl.tensor, lhs_m: tl.tensor, lhs_gather: tl.tensor,
     rhs: tl.tensor, rhs_m: tl.tensor, rhs_gather: tl.tensor,
-    existing: tl.tensor, out: tl.tensor, bounds: tl.tensor, taken: tl.tensor,
+    tensors: tl.tuple, bounds: tl.tensor, taken: tl.tensor,
     count: tl.tensor, k: tl.tensor, n: tl.tensor,
     PRECISION: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr,
 ) -> None:
@@ -83,31 +74,27 @@ def _group_sum_kernel(
         ys, xs = y * HEIGHT + tl.arange(0, HEIGHT), x * WIDTH + tl.arange(0, WIDTH)
         start = tl.load(bounds + group)
         size = (tl.load(bounds + group + 1) - start).to(tl.int32)
+        lhs_base = lhs + start * lhs_m if lhs_gather is None else lhs
+        rhs_base = rhs + start * rhs_m if rhs_gather is None else rhs
 
-        # Row numbers are fetched a step ahead. Fetched in the same step, they would take up half
-        # of the pipeline's stages.
-        lhs_rows = _sources(lhs_gather, start, terms, size)
-        rhs_rows = _sources(rhs_gather, start, terms, size)
+        # Gathered row numbers are fetched a step ahead. Fetched in the same step, they would take
+        # up half of the pipeline's stages.
+        lhs_next = _sources(lhs_gather, start, terms, size)
+        rhs_next = _sources(rhs_gather, start, terms, size)
         tile = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for step in range(tl.cdiv(size, DEPTH)):
             term = step * DEPTH + terms
-            if lhs_gather is None:
-                lhs_rows = start + term
-            if rhs_gather is None:
-                rhs_rows = start + term
+            lhs_rows = (term if lhs_gather is None else lhs_next).to(tl.int64)
+            rhs_rows = (term if rhs_gather is None else rhs_next).to(tl.int64)
             # Both sides are masked, as zero times another group's NaN is not zero.
             a_inside = (ys[:, None] < k) & (term[None, :] < size)
             b_inside = (term[:, None] < size) & (xs[None, :] < n)
-            a = tl.load(lhs + lhs_rows[None, :] * lhs_m + ys[:, None], a_inside, other=0.0)
-            b = tl.load(rhs + rhs_rows[:, None] * rhs_m + xs[None, :], b_inside, other=0.0)
-            lhs_rows = _sources(lhs_gather, start, term + DEPTH, size)
-            rhs_rows = _sources(rhs_gather, start, term + DEPTH, size)
+            a = tl.load(lhs_base + lhs_rows[None, :] * lhs_m + ys[:, None], a_inside, other=0.0)
+            b = tl.load(rhs_base + rhs_rows[:, None] * rhs_m + xs[None, :], b_inside, other=0.0)
+            lhs_next = _sources(lhs_gather, start, term + DEPTH, size)
+            rhs_next = _sources(rhs_gather, start, term + DEPTH, size)
             tile = add_product(tile, a, b, PRECISION)
 
-        parts = halves(tile)
-        out_rows = (group.to(tl.int64) * k + ys[:, None]) * n
-        for part in tl.static_range(2):
-            columns = x * WIDTH + part * (WIDTH // 2) + tl.arange(0, WIDTH // 2)
-            inside = (ys[:, None] < k) & (columns < n)
-            _store(parts[part], existing, out, out_rows + columns, inside)
+        row = group.to(tl.int64) * k + ys[:, None]
+        store_tile(tile, row, ys[:, None] < k, x * WIDTH, n, tensors, len(tensors) > 1)
         index = tl.num_programs(0) + tl.atomic_add(taken, 1, sem="relaxed")

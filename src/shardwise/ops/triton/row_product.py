@@ -26,7 +26,7 @@ class Epilogue(NamedTuple):
     function: triton.JITFunction
     tensors: tuple[Tensor, ...]
     """Contiguous."""
-    option: str | bool | None = None
+    option: str | bool = False
     covers_rest: bool = False
     """Rows in no group get tiles too, of zeros."""
 
@@ -70,10 +70,11 @@ def launch(product: Product, epilogue: Epilogue) -> None:
     lhs, gather, rhs, bounds, tiles, parts = product
     groups, k, n = rhs.shape[0], rhs.shape[1], rhs.shape[2] // parts
     schedule = schedule_tiles(bounds, product.rows, tiles.height)
+    rhs_source = _rhs_source(product)
     most_tiles = len(schedule.groups) * triton.cdiv(n, tiles.width // parts)
     cards.bind(_row_product_kernel, cards.programs_for(tiles, lhs.device, most_tiles), lhs.device)(
         *(_lhs_source(product), lhs.stride(0), gather),
-        *(_rhs_source(product), *rhs.stride()),
+        *(rhs_source, *rhs.stride()),
         *(bounds, *schedule, groups, product.rows, k, n, epilogue.tensors),
         EPILOGUE=epilogue.function,
         OPTION=epilogue.option,
@@ -84,7 +85,8 @@ def launch(product: Product, epilogue: Epilogue) -> None:
         HEIGHT=tiles.height,
         WIDTH=tiles.width,
         DEPTH=tiles.depth,
-        FLATTEN=tiles.flatten,
+        # In a flattened loop, Triton 3.6 forgets that a row of pointers is contiguous.
+        FLATTEN=tiles.flatten and isinstance(rhs_source, TensorDescriptor),
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -112,12 +114,6 @@ def _rhs_source(product: Product) -> Tensor | TensorDescriptor:
     return rhs
 
 
-@triton.jit
-def halves(tile: tl.tensor) -> tl.tuple:
-    """The left and right half. Each thread holds columns of both, so nothing moves."""
-    return tile.reshape(tile.shape[0], 2, tile.shape[1] // 2).permute(0, 2, 1).split()
-
-
 # fmt: off
 @triton.jit(do_not_specialize=("groups", "rows"))
 def _row_product_kernel(
@@ -135,7 +131,9 @@ def _row_product_kernel(
     down, across = tl.load(tile_ends + groups - 1).to(tl.int32), tl.cdiv(n, SPAN)
     ys, xs, terms = tl.arange(0, HEIGHT), tl.arange(0, WIDTH), tl.arange(0, DEPTH)
 
-    for index in tl.range(program, down * across, programs, flatten=FLATTEN):
+    # What is hoisted out of this loop takes registers that the accumulator needs.
+    count = down * across
+    for index in tl.range(program, count, programs, flatten=FLATTEN, disable_licm=not FLATTEN):
         y, x = banded(index, down, across)
         group, start, height = locate(y, bounds, tile_ends, tile_groups, HEIGHT)
         column = x * SPAN

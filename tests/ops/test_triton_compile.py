@@ -1,0 +1,120 @@
+"""What the compiler makes of the kernels that real work launches, on each architecture."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+pytest.importorskip("triton")
+
+from shardwise.ops.triton import cards
+from tests.gpu.offline import WORKLOADS
+
+KIB = 1024
+# The most shared memory that one program may have, from NVIDIA's programming guide. A
+# multiprocessor has 1 KiB more, and sets 1 KiB aside for each program.
+SHARED_MEMORY = {
+    80: 163 * KIB,
+    86: 99 * KIB,
+    89: 99 * KIB,
+    90: 227 * KIB,
+    100: 227 * KIB,
+    120: 99 * KIB,
+}
+REGISTERS = 65536
+SOFTMAX = ["softmax", "softmax-causal", "softmax-online"]
+PRODUCTION = {
+    80: ["gmm", "experts", *SOFTMAX],
+    86: ["experts"],
+    90: ["gmm", "gmm-fp32-out", "experts", *SOFTMAX],
+}
+
+
+def compiled(capability, workloads):
+    """In another process, since Triton either interprets or compiles from its import on."""
+    process = subprocess.run(
+        [sys.executable, "-m", "tests.gpu.offline", str(capability), *workloads],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"TRITON_INTERPRET": "0"},
+        capture_output=True,
+        text=True,
+    )
+    assert process.returncode == 0, process.stderr
+    kernels = [json.loads(line) for line in process.stdout.splitlines()]
+    assert {kernel["workload"] for kernel in kernels} == set(workloads)
+    return kernels
+
+
+def matmuls(kernels):
+    found = [k for k in kernels if k["kernel"].startswith(("_row_product", "_group_sum"))]
+    assert found
+    return found
+
+
+def tiles_of(kernel, capability):
+    card = cards.BY_CAPABILITY.get(divmod(capability, 10), cards.OTHER)
+    if "group_sum" in kernel["kernel"]:
+        return card.tgmm
+    return card.gate_backward if "gate_backward" in kernel["kernel"] else card.gmm
+
+
+@pytest.fixture(scope="module", params=PRODUCTION, ids="sm_{}".format)
+def capability(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def kernels(capability):
+    return compiled(capability, PRODUCTION[capability])
+
+
+def test_matmuls_use_tensor_cores(kernels, capability):
+    for kernel in matmuls(kernels):
+        assert kernel["wgmma" if capability == 90 else "mma"], kernel
+
+
+def test_nothing_spills(kernels):
+    assert [kernel for kernel in kernels if kernel["spilled"]] == []
+
+
+def test_as_many_programs_fit_as_the_table_says(kernels, capability):
+    assert max(kernel["shared"] for kernel in kernels) <= SHARED_MEMORY[capability]
+    for kernel in matmuls(kernels):
+        resident = tiles_of(kernel, capability).resident
+        assert resident * (kernel["shared"] + KIB) <= SHARED_MEMORY[capability] + KIB, kernel
+        assert resident * kernel["warps"] * 32 * kernel["registers"] <= REGISTERS, kernel
+
+
+def test_both_operands_are_pipelined_through_every_stage(kernels, capability):
+    for kernel in matmuls(kernels):
+        tiles = tiles_of(kernel, capability)
+        step = 2 * tiles.depth * (tiles.height + tiles.width)
+        assert kernel["shared"] >= (tiles.stages - 1) * step, kernel
+        assert kernel["async_loads"] or kernel["tma_loads"], kernel
+        assert bool(kernel["tma_loads"]) == tiles.tma, kernel
+
+
+def test_memory_is_moved_in_vectors(kernels):
+    for kernel in kernels:
+        assert kernel["vector_stores"], kernel
+        assert not kernel["narrow_accesses"], kernel
+
+
+def test_there_is_no_float_atomic(kernels):
+    assert [kernel for kernel in kernels if kernel["float_atomics"]] == []
+
+
+def test_fp32_uses_tensor_cores_only_when_torch_allows_tf32():
+    for kernel in compiled(90, ["gmm-fp32", "gmm-tf32"]):
+        assert bool(kernel["wgmma"] + kernel["mma"]) == (kernel["workload"] == "gmm-tf32"), kernel
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", SHARED_MEMORY, ids="sm_{}".format)
+def test_every_variant_fits_every_card(target):
+    for kernel in compiled(target, WORKLOADS):
+        assert kernel["shared"] <= SHARED_MEMORY[target], kernel
+        assert not kernel["float_atomics"], kernel
