@@ -23,7 +23,7 @@ COPIES = 2.5
 
 
 def peer_forms(hiding, hidden, dtype):
-    """The ways that users write it. Each peer is credited with its fastest."""
+    """With masked_fill, and with a ready-made additive mask. Each peer gets its faster one."""
     if hiding == "none":
         return [lambda x: (x * SCALE).softmax(-1)]
     bias = torch.zeros(hidden.shape, dtype=dtype).masked_fill(hidden, -torch.inf)
@@ -78,6 +78,7 @@ def time_softmax(shape, dtype_name, hiding, rounds):
         "copy ms": COPIES * milliseconds("copy"),
         "vs eager": harness.speedup(seconds["ours"], seconds["eager"]),
         "vs compile": harness.speedup(seconds["ours"], seconds["compile"]),
+        "vs compiled masked_fill": harness.speedup(seconds["ours"], seconds["compile", 0]),
     }
 
 
