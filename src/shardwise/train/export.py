@@ -30,8 +30,8 @@ def export(run: Run) -> None:
     if (report.update_rounding or 0.0) > _MOST_ROUNDING:
         warn(
             f"Rounding the merged weights to {dtype} changed LoRA's update by "
-            f"{report.update_rounding:.0%} of its size. Use the adapter, or run the same command with "
-            "--export-dtype fp32."
+            f"{report.update_rounding:.0%} of its size. Use the adapter, or run the same "
+            "command with --export-dtype fp32."
         )
     adapter = f", and the adapter in {folder.adapter}" if lora else ""
     say(f"Finished {run.steps} steps. The model is in {folder.model}{adapter}.")

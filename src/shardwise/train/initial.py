@@ -1,20 +1,20 @@
 """The weights of step 0: each rank reads or draws only its own part."""
 
 from collections.abc import Iterable
+from pathlib import Path
 
 from shardwise.checkpoint import open_model
 from shardwise.runtime.state import Holding
 from shardwise.train.fresh import fill_like_transformers
 from shardwise.train.lora import factor_names, fill_a
-from shardwise.train.source import Source
 from shardwise.train.step import Trainer
 
 
-def fill_initial(source: Source, trainer: Trainer, holdings: Iterable[Holding]) -> None:
+def fill_initial(weights: Path | None, trainer: Trainer, holdings: Iterable[Holding]) -> None:
     blueprint = trainer.blueprint
     factors = [factor_names(name) for name in blueprint.lora.targets] if blueprint.lora else []
     a_names, b_names = {a for a, _ in factors}, {b for _, b in factors}
-    stored = None if source.weights is None else open_model(source.weights)
+    stored = None if weights is None else open_model(weights)
     model, seed = blueprint.meta_model(), blueprint.options.seed
     for held in holdings:
         if held.name in a_names:

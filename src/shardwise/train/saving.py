@@ -7,6 +7,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
+import torch
+
 from shardwise.checkpoint import (
     DamagedCheckpoint,
     Piece,
@@ -21,7 +23,7 @@ from shardwise.errors import UsageError
 from shardwise.runtime.state import Holding
 from shardwise.runtime.together import on_first_rank, together
 from shardwise.train.display import warn
-from shardwise.train.faults import writing
+from shardwise.train.faults import RunFailed, writing
 from shardwise.train.folder import RunFolder
 from shardwise.train.initial import fill_initial
 from shardwise.train.options import flag
@@ -76,6 +78,12 @@ def check_unchanged(run: Run, state: dict[str, Any]) -> list[str]:
 def save(run: Run, trainer: Trainer, step: int) -> None:
     """The checkpoint gets its name only when it is whole, and only then are older ones removed."""
     folder, mesh = run.folder, trainer.mesh
+    # A loss shows a ruined update only one step later, when good checkpoints would be gone.
+    if trainer.highest(int(not all(_is_finite(piece.tensor) for piece in _pieces(run, trainer)))):
+        raise RunFailed(
+            f"Step {step} left weights or moments that are not finite, so nothing was saved. A "
+            "lower --lr may help; pass it with --allow-changes to go on from the last checkpoint."
+        )
     state = {"step": step, "date": run.date, "settings": run.settings()}
 
     def publish() -> None:
@@ -95,11 +103,15 @@ def restore(run: Run, trainer: Trainer) -> int:
     """Fills the weights and the optimizer, and returns the number of steps already done."""
     stored = _newest_whole(run.folder, trainer)
     if stored is None:
-        fill_initial(run.source, trainer, trainer.holdings)
+        fill_initial(run.source.weights, trainer, trainer.holdings)
         return 0
     check_unchanged(run, stored.state)
     together(trainer.mesh, lambda: _read_mine(run, trainer, stored))
     return stored.state["step"]
+
+
+def _is_finite(tensor: torch.Tensor) -> bool:
+    return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _moment_name(kind: str, parameter: str) -> str:
@@ -154,7 +166,9 @@ def _verify(path: Path, rank: int, world_size: int) -> None:
 def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining) -> None:
     if not run.options.allow_changes:
         verify_base(stored, run.source.weights, trainer.rank, trainer.mesh.size)
-    fill_initial(run.source, trainer, [h for h in trainer.holdings if not _is_stored(run, h)])
+    fill_initial(
+        run.source.weights, trainer, [h for h in trainer.holdings if not _is_stored(run, h)]
+    )
     wanted = [(held.name, held, held.local) for held in trainer.holdings if _is_stored(run, held)]
     for kind, moments in trainer.optimizer.moments.items():
         wanted += [

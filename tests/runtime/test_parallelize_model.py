@@ -1,0 +1,129 @@
+"""`parallelize` with data and expert parallelism, and the tools of a user's own training loop."""
+
+import copy
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+
+import shardwise as sw
+from shardwise.runtime.state import gather, holdings
+from tests.models import tiny_model
+from tests.pool import run
+
+
+def assert_same_gradients(model, whole):
+    gradients = {held.name: gather(held, held.parameter.grad) for held in holdings(model)}
+    expected = {name: parameter.grad for name, parameter in whole.named_parameters()}
+    torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
+
+
+def own_loop(family, axes, options, folder):
+    whole, mesh = tiny_model(family), sw.Mesh(**axes)
+    model = sw.parallelize(copy.deepcopy(whole), mesh, strict=True, **options)
+    replica = mesh.coordinate(dist.get_rank())[mesh.axis("dp")] if "dp" in axes else 0
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (whole, model)]
+    for _ in range(2):
+        ids = torch.randint(3, 101, (mesh.degree("dp"), 2, 7))
+        whole(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
+        model(ids[replica], labels=ids[replica]).loss.backward()
+        assert_same_gradients(model, whole)
+        expected = nn.utils.clip_grad_norm_(whole.parameters(), 0.3)
+        assert expected > 0.3
+        torch.testing.assert_close(sw.clip_grad_norm_(model, 0.3), expected)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    torch.testing.assert_close(sw.full_state_dict(model), whole.state_dict())
+
+    with pytest.raises(sw.UsageError, match=r"shardwise\.save_pretrained"):
+        model.save_pretrained(folder)
+    sw.save_pretrained(model, folder)
+    loaded = AutoModelForCausalLM.from_pretrained(folder)
+    torch.testing.assert_close(loaded.state_dict(), sw.full_state_dict(model), rtol=0, atol=0)
+    assert loaded.config.architectures == [type(whole).__name__]
+
+
+@pytest.mark.parametrize(
+    ("family", "axes", "options"),
+    [
+        ("phi3", {"tp": 2}, {}),
+        ("qwen2", {"dp": 2}, {}),
+        ("mixtral", {"dp": 2}, {"ep": 2}),
+        ("olmoe", {"tp": 2}, {"ep": 2}),
+        ("granitemoe", {"dp": 2, "tp": 2}, {"ep": 2}),
+        ("qwen3_moe", {"tp": 2, "dp": 2}, {"ep": 4, "sequence_parallel": True}),
+        ("mixtral", {"dp": 2, "tp": 2}, {}),
+    ],
+)
+def test_a_users_own_loop_equals_one_device(family, axes, options, tmp_path):
+    (tmp_path / "notes.txt").write_text("mine")
+    (tmp_path / "model-00001-of-00002.safetensors").write_text("stale")
+    run(sw.Mesh(**axes).size, own_loop, family, axes, options, tmp_path)
+    files = {"notes.txt", "config.json", "generation_config.json", "model.safetensors"}
+    assert {path.name for path in tmp_path.iterdir()} == files
+
+
+def tied_router(recompute):
+    """Every router row is the same, so all tokens go to the same experts."""
+    whole = tiny_model("mixtral", num_local_experts=3, num_experts_per_tok=1).train()
+    for layer in whole.model.layers:
+        nn.init.zeros_(layer.mlp.gate.weight)
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(dp=4), ep=4)
+    if recompute:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    ids = torch.randint(3, 101, (4, 6))
+    whole(ids, labels=ids).loss.backward()
+    mine = ids[dist.get_rank()][None]
+    model(mine, labels=mine).loss.backward()
+    assert_same_gradients(model, whole)
+    return bool(model.model.layers[0].mlp.experts.down_proj.grad.any())
+
+
+@pytest.mark.parametrize("recompute", [False, True])
+def test_ranks_with_no_tokens_or_no_experts_finish_the_step(recompute):
+    assert sum(run(4, tied_router, recompute)) == 1
+
+
+def own_table():
+    whole = nn.Sequential(nn.Linear(4, 7), nn.GELU(), nn.Linear(7, 3))
+    table = {"0.*": sw.Shard(0), "2.weight": [sw.Replicate(), sw.Shard(1)]}
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(dp=2, model=2), table=table, strict=True)
+    x = torch.randn(2, 5, 4)
+    whole(x).square().mean().backward()
+    model(x[dist.get_rank() // 2]).square().mean().backward()
+    assert_same_gradients(model, whole)
+
+
+def test_a_table_parallelizes_a_plain_module():
+    run(4, own_table)
+
+
+@pytest.mark.parametrize(
+    ("build", "axes", "options", "message"),
+    [
+        (
+            lambda: GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2)),
+            {"tp": 2},
+            {},
+            "'gpt2'.*table=",
+        ),
+        (lambda: tiny_model("llama"), {"tp": 2}, {"ep": 2}, "ep=2"),
+        (lambda: tiny_model("mixtral"), {"dp": 1}, {"ep": 2}, "must divide"),
+        (lambda: tiny_model("llama"), {"pp": 2}, {}, "pipeline"),
+        (lambda: tiny_model("mixtral"), {"tp": 2, "ep": 2}, {}, "ep= as an argument"),
+        (lambda: nn.Linear(2, 2), {"tp": 2}, {"table": {"wieght": sw.Shard(0)}}, "'weight'"),
+        (lambda: nn.Linear(2, 2), {"dp": 2}, {"table": {"weight": [sw.Shard(0)]}}, "FSDP2"),
+        (lambda: sw.parallelize(nn.Linear(2, 2), sw.Mesh(dp=1)), {"dp": 1}, {}, "already"),
+    ],
+)
+def test_mistakes_are_refused(build, axes, options, message):
+    with pytest.raises(sw.UsageError, match=message):
+        sw.parallelize(build(), sw.Mesh(**axes), **options)
+
+
+def test_clipping_takes_the_model_and_not_its_parameters():
+    with pytest.raises(sw.UsageError, match="the model itself"):
+        sw.clip_grad_norm_(nn.Linear(2, 2).parameters(), 1.0)

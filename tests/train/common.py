@@ -1,0 +1,117 @@
+"""Tiny models on disk, a small data set, and runs of them."""
+
+import itertools
+import json
+import random
+
+import pytest
+import torch
+
+from shardwise.cli.options import pick
+from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
+from shardwise.train.entry import train
+from shardwise.train.metrics import read_metrics
+from shardwise.train.options import TrainOptions, flag
+from tests.models import tiny_model
+
+DEFAULTS = {"steps": 10, "batch": 6, "seq_len": 46, "lr": 2e-3, "weight_decay": 0.1, "seed": 3}
+DENSE, MOE = "qwen2", "granitemoe"  # Both tie their embeddings.
+
+
+def write_samples(path, count, seed):
+    """Chats and plain texts of very different lengths, so that rows carry unequal loss."""
+    rng = random.Random(seed)
+
+    def words(most):
+        return " ".join(rng.choices(["ab", "cde", "f", "ghij", "k"], k=rng.randint(1, most)))
+
+    with path.open("w") as file:
+        for _ in range(count):
+            turns = [("user", words(5)), ("assistant", words(4))]
+            chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
+            file.write(json.dumps(chat if rng.random() < 0.6 else {"text": words(11)}) + "\n")
+    return str(path)
+
+
+class Workshop:
+    def __init__(self, root):
+        self.root = root
+        self.data = write_samples(root / "train.jsonl", 45, seed=0)
+        self.held_out = write_samples(root / "held_out.jsonl", 16, seed=1)
+        self._models, self._baselines, self._numbers = {}, {}, itertools.count()
+
+    def model(self, family, **overrides):
+        key = json.dumps([family, overrides])
+        if key not in self._models:
+            folder = self.new_folder()
+            sizes = {"vocab_size": 263, "num_hidden_layers": 3, **overrides}
+            tiny_model(family, **sizes).save_pretrained(folder)
+            byte_tokenizer().save_pretrained(folder)
+            self._models[key] = str(folder)
+        return self._models[key]
+
+    def new_folder(self):
+        return self.root / f"folder-{next(self._numbers)}"
+
+    def values(self, model, out, **options):
+        return {**DEFAULTS, "model": model, "data": (self.data,), "out": out, **options}
+
+    def train(self, model, out=None, status=0, **options):
+        out = out or self.new_folder()
+        values = self.values(model, out, **options)
+        assert train(pick(TrainOptions, values), pick(DataOptions, values)) == status
+        return out
+
+    def baseline(self, model, **options):
+        """The folder of the same run on one process."""
+        key = json.dumps([model, options], sort_keys=True)
+        if key not in self._baselines:
+            self._baselines[key] = self.train(model, **options)
+        return self._baselines[key]
+
+    def flags(self, model, out, **options):
+        values = self.values(model, out, **options) | {"data": self.data}
+        return [word for name, value in values.items() for word in (flag(name), str(value))]
+
+    def documents(self, step):
+        """The (ids, labels) of each document in a step's batch."""
+        dataset = prepare(self.data, byte_tokenizer(), DataOptions(seq_len=DEFAULTS["seq_len"]))
+        rows = rows_for_step(
+            len(dataset), seed=DEFAULTS["seed"], step=step, batch=DEFAULTS["batch"]
+        )
+        return documents_of(dataset.batch(rows))
+
+
+def documents_of(batch):
+    """One list a row."""
+    rows = []
+    for ids, labels, positions, real in zip(*batch, strict=True):
+        starts = (positions[real] == 0).nonzero().flatten()[1:].tolist()
+        pieces = (tensor[real].tensor_split(starts) for tensor in (ids, labels))
+        rows.append(list(zip(*pieces, strict=True)))
+    return rows
+
+
+def mean_loss(model, rows):
+    """By transformers alone: each document in a call of its own."""
+    total, tokens = 0, 0
+    for ids, labels in itertools.chain.from_iterable(rows):
+        logits = model(ids[None]).logits[0, :-1].float()
+        total = total + torch.nn.functional.cross_entropy(logits, labels[1:], reduction="sum")
+        tokens += int((labels[1:] != -100).sum())
+    return total / tokens
+
+
+def metrics(out):
+    return read_metrics(out / "metrics.jsonl")
+
+
+def column(out, name):
+    return [record.get(name) for record in metrics(out)]
+
+
+def assert_same_trajectory(out, expected, rel=1e-4):
+    for name in ("step", "tokens", "lr"):
+        assert column(out, name) == column(expected, name), name
+    for name in ("loss", "aux_loss", "grad_norm", "eval_loss"):
+        assert column(out, name) == pytest.approx(column(expected, name), rel=rel, abs=0), name

@@ -1,0 +1,115 @@
+"""Every layout gives the trajectory and the weights of one process."""
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.models import FAMILY_NAMES
+from tests.train.common import DENSE, MOE, assert_same_trajectory, column
+
+BOTH = [
+    {"dp": 2},
+    {"tp": 2},
+    {"pp": 2},
+    {"dp": 2, "tp": 2, "sequence_parallel": True},
+    {"dp": 2, "pp": 2},
+    {"tp": 2, "pp": 2, "sequence_parallel": True, "recompute": True},
+    {"tp": 3, "sequence_parallel": True},
+    {"pp": 3, "micro_batch": 4},
+    {"dp": 2, "tp": 4, "recompute": True},  # There are 3 KV heads.
+    {"micro_batch": 1},
+    {"micro_batch": 4, "attention": "shardwise"},
+]
+CASES = [
+    *((family, layout) for family in (DENSE, MOE) for layout in BOTH),
+    (DENSE, {"dp": 3}),
+    (DENSE, {"dp": 2, "tp": 2, "pp": 2, "stage_layers": ("1,2",)}),
+    (MOE, {"ep": 2}),
+    (MOE, {"ep": 3, "recompute": True}),
+    (MOE, {"ep": 2, "dp": 4}),  # The last ranks get a row of padding.
+    (MOE, {"ep": 2, "tp": 2}),
+    (MOE, {"ep": 2, "pp": 2}),
+    (MOE, {"ep": 4, "tp": 2, "sequence_parallel": True}),
+    (MOE, {"ep": 2, "tp": 2, "etp": 2}),
+    (MOE, {"ep": 2, "dp": 2, "tp": 2, "pp": 2}),
+]
+
+
+def name_of(value):
+    if isinstance(value, dict):
+        return "-".join(key if n is True else f"{key}{n}" for key, n in value.items())
+    return None
+
+
+def assert_same_weights(out, expected):
+    ours, theirs = (load_file(folder / "model" / "model.safetensors") for folder in (out, expected))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
+
+
+def common(shop):
+    # With the default epsilon, Adam turns rounding noise in a zero gradient into whole steps.
+    return {"eps": 1e-4, "eval_data": (shop.held_out,), "eval_every": 4}
+
+
+@pytest.mark.parametrize(("family", "layout"), CASES, ids=name_of)
+def test_ten_steps_equal_one_process(shop, family, layout):
+    model = shop.model(family)
+    expected = shop.baseline(model, **common(shop))
+    out = shop.train(model, **common(shop), **layout)
+    assert_same_trajectory(out, expected)
+    assert column(out, "expert_load") == column(expected, "expert_load")
+    assert_same_weights(out, expected)
+
+
+@pytest.mark.parametrize("lora", [0, 3])
+@pytest.mark.parametrize("family", FAMILY_NAMES)
+def test_every_family(shop, family, lora):
+    is_moe = "moe" in family or family == "mixtral"
+    layout = {"tp": 2, "pp": 2, "sequence_parallel": True} if lora else {"dp": 2, "tp": 2}
+    layout |= {"ep": 2} if is_moe and not lora else {}
+    options = {"steps": 3, "lora": lora, "eps": 1e-4}
+    out = shop.train(shop.model(family), **options, **layout)
+    expected = shop.baseline(shop.model(family), **options)
+    assert_same_trajectory(out, expected)
+    assert_same_weights(out, expected)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{"dp": 2, "tp": 4, "ep": 2, "recompute": True}, {"dp": 2, "pp": 2, "ep": 2}],
+    ids=name_of,
+)
+def test_lora_on_the_experts_alone_with_a_stage_that_trains_nothing(shop, layout):
+    model = shop.model("qwen3_moe", mlp_only_layers=[0, 1])
+    options = {"steps": 4, "lora": 2, "lora_targets": ("experts",), "eps": 1e-4}
+    out = shop.train(model, **options, **layout)
+    assert_same_trajectory(out, shop.baseline(model, **options))
+    assert_same_weights(out, shop.baseline(model, **options))
+
+
+def test_fresh_weights_do_not_depend_on_the_layout(shop):
+    config = f"{shop.model('mixtral')}/config.json"
+    out = shop.train(config, steps=2, eps=1e-4, dp=2, tp=2, ep=2)
+    assert_same_weights(out, shop.baseline(config, steps=2, eps=1e-4))
+    assert column(shop.train(config, steps=1, seed=4), "loss")[0] != column(out, "loss")[0]
+
+
+def test_length_dependent_rotary_frequencies_do_not_depend_on_the_micro_batch(shop):
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [9.0] * 4}
+    model = shop.model("phi3", rope_parameters=rope, original_max_position_embeddings=28)
+    out = shop.train(model, steps=2, micro_batch=1)
+    assert_same_trajectory(out, shop.baseline(model, steps=2))
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [{}, {"dp": 2, "tp": 4, "ep": 2}, {"lora": 2}, {"lora": 2, "pp": 2, "ep": 2}],
+    ids=name_of,
+)
+def test_bf16_follows_fp32(shop, layout):
+    model, lora = shop.model("mixtral"), layout.get("lora", 0)
+    out = shop.train(model, steps=5, dtype="bf16", **layout)
+    expected = shop.baseline(model, steps=5, lora=lora)
+    assert column(out, "loss") == pytest.approx(column(expected, "loss"), rel=1e-2)
+    assert column(out, "loss") != column(expected, "loss")
+    assert column(out, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)

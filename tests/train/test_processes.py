@@ -1,0 +1,166 @@
+"""Signals, deaths and stalls, done to the real command from outside."""
+
+import contextlib
+import os
+import re
+import resource
+import signal
+import socket
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+import torch
+import torch.distributed as dist
+
+from shardwise.train.faults import RunFailed
+from shardwise.train.launch import launch
+from shardwise.train.stopping import RUN_AGAIN
+from tests.train.common import DENSE, MOE, assert_same_trajectory, column
+
+LONG = {"steps": 60, "schedule": "constant", "warmup": 0}
+
+
+class Command:
+    def __init__(self, arguments, out, launcher=(), **popen):
+        self.out = out
+        self.process = subprocess.Popen(
+            [sys.executable, *launcher, "-m", "shardwise", "train", *arguments],
+            stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+            **popen,
+        )
+        self.family = []
+
+    def wait_until(self, condition):
+        while not condition():
+            assert self.process.poll() is None, self.process.communicate()
+            time.sleep(0.002)
+        self.family = psutil.Process(self.process.pid).children(recursive=True)
+
+    def wait_for_step(self, step):
+        self.wait_until(lambda: len(column(self.out, "step")) >= step)
+
+    def workers(self):
+        return sorted((p for p in self.family if p.ppid() != self.process.pid), key=lambda p: p.pid)
+
+    def finish(self):
+        """Every process of the run holds the pipes, so they close only when none is left."""
+        self.stdout, self.stderr = self.process.communicate()
+        return self.process.returncode
+
+
+@pytest.fixture
+def start(shop):
+    commands = []
+
+    def start(family, out=None, launcher=(), popen=None, **options):
+        out = out or shop.new_folder()
+        flags = shop.flags(shop.model(family), out, **options)
+        commands.append(Command(flags, out, launcher, **(popen or {})))
+        return commands[-1]
+
+    yield start
+    for command in commands:
+        if command.process.poll() is None:
+            for process in psutil.Process(command.process.pid).children(recursive=True):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            command.process.kill()
+
+
+def assert_resumes(shop, family, out):
+    stop = len(column(out, "step")) + 2
+    shop.train(shop.model(family), out, stop_at=stop, **LONG)
+    expected = column(shop.baseline(shop.model(family), **LONG), "loss")[:stop]
+    assert column(out, "loss") == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "layout"),
+    [
+        (signal.SIGTERM, os.kill, {"dp": 2}),
+        (signal.SIGUSR1, os.killpg, {"pp": 2}),  # As Slurm sends it.
+        (signal.SIGINT, os.killpg, {"dp": 2}),  # As a terminal sends Ctrl-C.
+        (signal.SIGINT, os.kill, {}),
+    ],
+)
+def test_a_signal_saves_and_asks_to_be_run_again(shop, start, number, send, layout):
+    command = start(DENSE, **LONG, **layout)
+    command.wait_for_step(2)
+    send(command.process.pid, number)
+    assert command.finish() == RUN_AGAIN, command.stderr
+    assert "Traceback" not in command.stderr
+    last = column(command.out, "step")[-1]
+    assert [path.name for path in command.out.glob("checkpoints/*")] == [f"step-{last:08d}"]
+    assert_resumes(shop, DENSE, command.out)
+
+
+def test_kill_9_during_a_save_leaves_a_whole_checkpoint_no_lock_and_no_process(shop, start):
+    command = start(MOE, ep=2, save_every=1, keep=1, **LONG)
+    command.wait_for_step(2)
+    command.wait_until(lambda: any(command.out.glob("checkpoints/.*.partial/new/rank-*")))
+    command.process.kill()
+    assert command.finish() == -signal.SIGKILL
+    assert len(list(command.out.glob("checkpoints/step-*"))) >= 1
+    assert_resumes(shop, MOE, command.out)
+    assert not list(command.out.glob("checkpoints/.*")) + list(command.out.glob("**/*.damaged-*"))
+
+
+def test_a_rank_that_dies_ends_the_run_and_is_named_first(start):
+    command = start(DENSE, dp=3, **LONG)
+    command.wait_for_step(1)
+    command.workers()[1].kill()
+    assert command.finish() == 1
+    assert re.search(r"error: Rank 1 was killed by SIGKILL[^\n]*\n$", command.stderr)
+    assert "Traceback" not in command.stderr
+
+
+def test_a_stall_ends_at_the_timeout(start):
+    command = start(DENSE, dp=2, timeout=15, **LONG)
+    command.wait_for_step(1)
+    command.workers()[1].suspend()
+    assert command.finish() == 1
+    assert "stalled: rank 0 waited 15 seconds" in command.stderr
+
+
+def test_a_write_that_the_system_refuses_ends_every_rank_cleanly(shop, start):
+    out = shop.train(shop.model(DENSE), stop_at=2, **LONG)
+
+    def limit_file_size():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
+
+    command = start(DENSE, out, popen={"preexec_fn": limit_file_size}, dp=2, stop_at=3, **LONG)
+    assert command.finish() == 1
+    assert "checkpoint of step 3" in command.stderr and "Traceback" not in command.stderr
+    assert [path.name for path in out.glob("checkpoints/*")] == ["step-00000002"]
+    assert_resumes(shop, DENSE, out)
+
+
+def fail_on_rank_1():
+    if dist.get_rank() == 1:
+        raise ZeroDivisionError("the cause")
+    dist.all_reduce(torch.zeros(1))
+
+
+def test_a_rank_that_raises_ends_the_others_and_its_error_comes_first():
+    with pytest.raises(RunFailed, match=r"^Rank 1 raised ZeroDivisionError: the cause"):
+        launch(fail_on_rank_1, 3, device_type="cpu", timeout=600)
+
+
+def test_two_torchrun_agents_train_as_one(shop, start):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    out, environment = shop.new_folder(), {"env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
+    torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
+    agents = [
+        start(MOE, out, [*torchrun.split(), "--node-rank", str(node)], environment, ep=2)
+        for node in range(2)
+    ]
+    assert [agent.finish() for agent in agents] == [0, 0], agents[0].stderr
+    assert "dp=2" in agents[0].stdout and (out / "model" / "model.safetensors").exists()
+    assert_same_trajectory(out, shop.baseline(shop.model(MOE)))

@@ -1,0 +1,103 @@
+"""Packed attention and the chunked loss: their values, and what they keep out of memory."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from shardwise.data import Batch
+from shardwise.train import attention
+from shardwise.train.assembly import build_stage
+from shardwise.train.blueprint import Blueprint
+from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.options import TrainOptions
+from tests.models import tiny_model
+from tests.train.common import documents_of, mean_loss
+
+CPU = torch.device("cpu")
+
+
+def stage_of(model, seq_len, **options):
+    blueprint = Blueprint.of(model.config, TrainOptions(batch=1, router_loss=0, **options), seq_len)
+    stage = build_stage(blueprint, 0, CPU)
+    stage.load_state_dict(model.state_dict())
+    return stage
+
+
+def row_of(lengths, padding=0):
+    positions = torch.cat([torch.arange(n) for n in (*lengths, padding)])[None]
+    real = torch.arange(positions.numel())[None] < sum(lengths)
+    ids = torch.randint(3, 101, positions.shape, generator=torch.Generator().manual_seed(0))
+    return Batch(ids, ids.masked_fill((positions == 0) | ~real, -100), positions, real)
+
+
+def summed_loss(stage, batch):
+    stage.begin_step([MicroBatch(batch, CPU)], 1.0)
+    return stage(torch.zeros(1), number=torch.tensor([0]))
+
+
+def test_changing_one_document_leaves_the_others_logits_unchanged():
+    stage, batch, logits = stage_of(tiny_model("mixtral"), 24), row_of([7, 6, 8], padding=3), []
+    stage.model.norm.register_forward_hook(lambda _, __, out: logits.append(stage.lm_head(out)[0]))
+    summed_loss(stage, batch)
+    batch.input_ids[0, 7:13] = 5
+    summed_loss(stage, batch)
+    moved = (logits[0] - logits[1]).abs().amax(dim=1) > 1e-6
+    assert moved.nonzero().flatten().tolist() == list(range(7, 13))
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "shardwise"])
+@pytest.mark.parametrize("window", [1, 3, 4, 9])
+def test_a_sliding_window_in_blocks_equals_transformers(monkeypatch, kernel, window):
+    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 4)
+    monkeypatch.setattr(attention, "_band", attention._band.__wrapped__)
+    model, batch = tiny_model("mistral", sliding_window=window), row_of([14, 14, 3, 9], padding=40)
+    stage = stage_of(model, 80, attention=kernel)
+    loss, expected = summed_loss(stage, batch) / 36, mean_loss(model, documents_of(batch))
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    ours, theirs = ({n: p.grad for n, p in each.named_parameters()} for each in (stage, model))
+    torch.testing.assert_close(ours, theirs)
+
+
+class Allocations(TorchDispatchMode):
+    largest = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        tensors = (leaf for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        self.largest = max([self.largest, *(t.untyped_storage().nbytes() for t in tensors)])
+        return result
+
+
+def memory_of_a_step(model, seq_len, **options):
+    """The bytes saved for backward, and those of the largest tensor."""
+    stage, saved = stage_of(model, seq_len, **options), {}
+
+    def pack(tensor):
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with Allocations() as allocations:
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            loss = summed_loss(stage, row_of([seq_len // 2, seq_len // 4, seq_len // 4]))
+        loss.backward()
+    return sum(saved.values()), allocations.largest
+
+
+@pytest.mark.parametrize("window", [None, 100])
+def test_memory_is_linear_in_the_row_length(window):
+    model = tiny_model("mistral", sliding_window=window, num_hidden_layers=1)
+    short, long = (memory_of_a_step(model, seq_len) for seq_len in (1024, 16384))
+    assert long[0] <= 16 * short[0] and long[1] <= 16 * short[1]
+    assert long[1] < 16384**2 / 16
+
+
+def test_not_even_one_rows_logits_are_held_whole():
+    _, largest = memory_of_a_step(tiny_model("llama", vocab_size=4001), 512)
+    assert largest <= 512 * 4001 * 4 / 4
+
+
+def test_recomputation_saves_a_fraction():
+    model = tiny_model("mixtral", num_hidden_layers=4)
+    assert memory_of_a_step(model, 256, recompute=True)[0] < memory_of_a_step(model, 256)[0] / 5
