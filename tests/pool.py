@@ -36,6 +36,7 @@ _PRELOAD = [
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
     "pytest",
+    "shardwise",
 ]
 _GRACE_SECONDS = 2
 

@@ -75,6 +75,10 @@ as_local_tensors = torch._C.DisableTorchFunctionSubclass
 """A context in which a sharded tensor acts as the plain local tensor that it is."""
 
 
+PARAMETER_MARK = "_is_param"
+"""The attribute that `nn.Parameter` sets on a tensor of a subclass, whose class it keeps."""
+
+
 def version_of(x: torch.Tensor) -> int:
     """autograd's count of the writes to a tensor and its views."""
     return x._version
@@ -84,3 +88,20 @@ def in_python_backward() -> bool:
     """Whether the backward method of a custom autograd.Function is running."""
     node = torch._C._current_autograd_node()
     return isinstance(node, torch.autograd.function.BackwardCFunction)
+
+
+def retype_parameter_table(module: torch.nn.Module, kind: type[dict[str, Any]]) -> Any:
+    """The dict in which a module looks up its parameters, made an instance of `kind`."""
+    if not isinstance(module._parameters, kind):
+        module._parameters = kind(module._parameters)
+    return module._parameters
+
+
+def in_backward() -> bool:
+    """Whether this thread is inside a backward pass, as it is when activations are recomputed."""
+    return torch._C._current_graph_task_id() != -1
+
+
+def in_kernel() -> bool:
+    """Whether the caller is below autograd: a kernel written in Python, or a TorchDispatchMode."""
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)

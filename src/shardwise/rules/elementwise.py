@@ -47,11 +47,25 @@ _CASTS = {
 }
 
 
-@declares(UNARY, ACTIVATIONS, BINARY, TERNARY, "polygamma mvlgamma")
+@declares(
+    UNARY, ACTIVATIONS, BINARY, TERNARY, "gammainc gammaincc multigammaln mvlgamma polygamma zeta"
+)
 def elementwise(op: Op, /, *args: Any, **kwargs: Any) -> Declaration:
     operands = operands_of(args, kwargs)
     dims = free(broadcast_shape(*(operand.shape for operand in operands)))
     return Declaration({operand: broadcast_to(operand.shape, dims) for operand in operands}, [dims])
+
+
+@declares("frexp")
+def _two_results(op: Op, input: Tensor) -> Declaration:
+    dims = free(input.shape)
+    return Declaration({input: dims}, [dims, dims])
+
+
+@declares("prelu")
+def _prelu(op: Op, input: Tensor, weight: Tensor) -> Declaration:
+    dims = free(input.shape)
+    return Declaration({input: dims, weight: broadcast_to(weight.shape, dims[1:2])}, [dims])
 
 
 @declares("neg negative deg2rad rad2deg conj_physical")

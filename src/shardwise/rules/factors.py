@@ -1,4 +1,4 @@
-"""The vocabulary of rules: a tensor's dimensions are made of factors, which an op's tensors share."""
+"""The vocabulary of rules: dimensions are made of factors, which an op's tensors share."""
 
 import math
 from collections.abc import Iterable, Sequence

@@ -115,7 +115,7 @@ def _getitem(op: Op, input: Tensor, index: Any) -> Declaration:
 def _setitem(op: Op, input: Tensor, index: Any, value: Any) -> Declaration:
     subscript = _parse(input, index, split_arrays=False)
     if subscript is None or not isinstance(value, Tensor | int | float | complex):
-        return REPLICATED
+        return replace(REPLICATED, writes=input)
     operands: dict[Tensor, Dims] = {input: subscript.dims}
     if isinstance(value, Tensor):
         operands[value] = broadcast_to(value.shape, subscript.result)

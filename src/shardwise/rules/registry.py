@@ -6,6 +6,7 @@ import operator
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeVar
 
+import numpy
 import torch
 from torch import Tensor
 
@@ -93,7 +94,8 @@ def find_rule(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Rule | 
     args, kwargs = map_tensors(_stand_in, (tuple(args), dict(kwargs)))
     operands = operands_of(args, kwargs)
     if is_torch(op):
-        kwargs = {_NUMPY_KEYWORDS.get(key, key): value for key, value in kwargs.items()}
+        args = tuple(map(_builtin, args))
+        kwargs = {_NUMPY_KEYWORDS.get(key, key): _builtin(value) for key, value in kwargs.items()}
     try:
         signature.bind(op, *args, **kwargs)
     except TypeError:
@@ -120,6 +122,10 @@ def rule_for(op: Op, /, *args: Any, **kwargs: Any) -> Rule:
 def _stand_in(tensor: Tensor) -> Tensor:
     """A tensor of its own for each operand, so that `x @ x` has two."""
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+
+
+def _builtin(value: Any) -> Any:
+    return value.item() if isinstance(value, numpy.generic) else value
 
 
 def is_torch(op: Op) -> bool:

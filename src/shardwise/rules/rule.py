@@ -39,6 +39,7 @@ class Rule:
         self.operand_shapes = [tuple(operand.shape) for operand in operands]
         self.output_shapes = [shape_of(dims) for dims in declaration.outputs or ()]
         self.positions = {id(operand): index for index, operand in enumerate(operands)}
+        self.written = self._numbered([declaration.writes])
         self.signature = Signature(
             operands=tuple(map(self._dims_of, operands)),
             outputs=tuple(declaration.outputs or ()),
@@ -128,7 +129,6 @@ class Rule:
 
     def _passes(self) -> list[tuple[frozenset[int], frozenset[str]]]:
         passes = []
-        written = self._numbered([self.declaration.writes])
         for members in self.declaration.linear:
             # A number among the terms would be added once per rank.
             if not all(isinstance(member, Tensor) for member in members):
@@ -138,9 +138,9 @@ class Rule:
                 passes.append((group, frozenset(REDUCTIONS)))
             elif all(map(_adds_exactly, dtypes)):
                 passes.append((group, frozenset(["sum"])))
-        return [
-            each for each in passes if written <= each[0] | self._numbered(self.declaration.addends)
-        ]
+        # A tensor that is written keeps its layout, so it must be pending if the result is.
+        follows = self._numbered(self.declaration.addends)
+        return [(group, ops) for group, ops in passes if self.written <= group | follows]
 
     def _numbered(self, operands: Sequence[object]) -> frozenset[int]:
         return frozenset(self.positions[id(each)] for each in operands if isinstance(each, Tensor))

@@ -27,8 +27,9 @@ def shard_tensor(full: Tensor, mesh: Mesh, placements: Sequence[Placement]) -> S
     rank = current_rank(mesh, meta=full.is_meta)
     move = Move.between(Layout.replicated(full.shape, mesh), layout, rank, "shard_tensor")
     local = _on_mesh_device(move(full.detach()), mesh)
+    is_weight = isinstance(full, torch.nn.Parameter)
     local = local.detach() if move.copies else local.clone()
-    return tag(local.requires_grad_(full.requires_grad), Sharding.of(layout, rank))
+    return tag(local.requires_grad_(full.requires_grad), Sharding.of(layout, rank, is_weight))
 
 
 def from_local(

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.compat import as_local_tensors
 from shardwise.layout import Mesh
 from shardwise.runtime.transport import Channel
 
@@ -26,7 +27,8 @@ class _Adjoint(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return with_adjoint(grad, *ctx.transfers), None, None
+        with as_local_tensors():  # a custom Function upstream may have returned a tagged tensor
+            return with_adjoint(grad, *ctx.transfers), None, None
 
 
 def with_adjoint(x: Tensor, forward: Transfer, backward: Transfer) -> Tensor:
@@ -108,7 +110,7 @@ def pending_extreme(x: Tensor, ties: Tensor, channel: Channel, op: str) -> Tenso
 
     def share(grad: Tensor) -> Tensor:
         winners = ties * (value == back.all_reduce(value, op))
-        return grad * (winners / back.all_reduce(winners)).to(grad.dtype)
+        return (grad * winners / back.all_reduce(winners)).to(grad.dtype)
 
     return with_adjoint(x, _same, share)
 

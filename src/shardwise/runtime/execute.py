@@ -13,7 +13,8 @@ from shardwise.compat import as_local_tensors
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh
 from shardwise.rules import registry
-from shardwise.rules.registry import Op, map_tensors
+from shardwise.rules.registry import Op, map_tensors, name_of
+from shardwise.runtime.attachment import in_forward
 from shardwise.runtime.draws import drawing
 from shardwise.runtime.moves import Mirror, note_write
 from shardwise.runtime.planning import Plan, make_plan
@@ -30,16 +31,17 @@ def execute(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
     key: list[Any] = [op]
     operands: list[Tensor] = []
     with as_local_tensors():
-        unusual = _describe(args, key, operands)
+        mirrored = _describe(args, key, operands)
         if kwargs:
             key += kwargs
-            unusual |= _describe(kwargs.values(), key, operands)
+            mirrored |= _describe(kwargs.values(), key, operands)
         try:
             plan = _plans.get(tuple(key))
         except TypeError:  # an argument that cannot be hashed
             plan, key = None, []
-        if plan is not None and plan.direct and not unusual:
+        if plan is not None and plan.direct and not (mirrored or compat.in_backward()):
             return _tag_all(plan, op(*args, **kwargs), operands)
+    _refuse_unruled_backward(op, operands)
     if plan is None:
         plan = make_plan(op, args, kwargs)
         if len(_plans) >= _MOST_PLANS:
@@ -53,36 +55,33 @@ def execute(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
 
 
 def _describe(values: Any, key: list[Any], operands: list[Tensor]) -> bool:
-    """Adds to `key` all that a plan depends on. True if an operand needs more than the plan."""
-    unusual = False
+    """Adds to `key` all that a plan depends on. True if an operand is a view of a mirror."""
+    mirrored = False
     for value in values:
         kind = type(value)
         if kind is ShardedTensor:
             key += value._sharding, value.dtype
             operands.append(value)
-            unusual |= value._mirror is not None
+            mirrored |= value._mirror is not None
         elif isinstance(value, Tensor):
             key += value.shape, value.dtype
             operands.append(value)
-            unusual |= not torch.is_grad_enabled()
         elif isinstance(value, list | tuple):
             key += kind, len(value)
-            unusual |= _describe(value, key, operands)
+            mirrored |= _describe(value, key, operands)
         elif kind is slice:
-            bounds = value.start, value.stop, value.step
-            key += kind, *(each if each is None else each.__index__() for each in bounds)
+            key += kind, value.start, value.stop, value.step
         elif isinstance(value, dict):
             key += kind, tuple(value)
-            unusual |= _describe(value.values(), key, operands)
+            mirrored |= _describe(value.values(), key, operands)
         else:
             key += kind, value
-    return unusual
+    return mirrored
 
 
 def _carry_out(
     plan: Plan, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], operands: list[Tensor]
 ) -> Any:
-    _refuse_unruled_backward(plan, operands)
     mirrors = [x._mirror for x in operands if isinstance(x, ShardedTensor) and x._mirror]
     for mirror in mirrors:
         mirror.refresh()
@@ -96,8 +95,8 @@ def _carry_out(
     with _randomness(plan, parts, kwargs) if plan.declaration.random else nullcontext():
         hook = plan.declaration.local
         result = hook(LocalSite(plan.geometry, parts, call)) if hook and plan.geometry else call()
-    if plan.declaration.writes is not None or plan.outputs is None:
-        note_write()
+    for index in plan.written:
+        note_write(parts[index])
     for mirror in reversed(mirrors):
         mirror.publish()
     result = map_tensors(lambda out: _own(plan, out, parts, operands), result)
@@ -117,7 +116,12 @@ def _prepare(plan: Plan, index: int, x: Tensor, mirrors: list[Mirror]) -> Tensor
         return mirrors[-1].copy
     if move:
         x = move.shared(x)
-    return plain(x) if plan.opaque and isinstance(x, ShardedTensor) else x
+    return plain(x) if isinstance(x, ShardedTensor) and (plan.opaque or _may_be_kept(x)) else x
+
+
+def _may_be_kept(x: Tensor) -> bool:
+    """Recomputation keeps such tensors as they are, and later expects their local shapes."""
+    return not x.requires_grad and compat.in_backward()
 
 
 def _own(plan: Plan, out: Tensor, parts: Sequence[Tensor], operands: Sequence[Tensor]) -> Tensor:
@@ -129,7 +133,7 @@ def _own(plan: Plan, out: Tensor, parts: Sequence[Tensor], operands: Sequence[Te
             return operand
         if plan.moves[index]:
             return plain(out) if index in plan.mirrored else out.clone()
-    return out
+    return plain(out) if _may_be_kept(out) and all(out is not x for x in operands) else out
 
 
 def _tag_all(plan: Plan, result: Any, operands: Sequence[Tensor]) -> Any:
@@ -150,8 +154,10 @@ def _tag(plan: Plan, out: Tensor, sharding: Sharding | None, operands: Sequence[
     for operand in operands:
         if out is operand:
             return out
-    if plan.opaque:  # it may be a tensor that the function keeps, such as a cached constant
-        out = out if out.layout is not torch.strided or out.grad_fn else plain(out)
+    if plan.opaque and out.layout is not torch.strided:
+        return out
+    if plan.opaque and not (type(out) is Tensor and out.requires_grad):
+        out = plain(out)  # the function may have kept it, as a cached constant
     if sharding is None:
         sharding = _replicated(out.shape, plan.mesh, plan.rank)
     elif out.shape != sharding.local_shape:
@@ -180,15 +186,20 @@ def _randomness(plan: Plan, parts: Sequence[Tensor], kwargs: Mapping[str, Any]) 
     )
 
 
-def _refuse_unruled_backward(plan: Plan, operands: Sequence[Tensor]) -> None:
+def _in_custom_backward() -> bool:
+    """As opposed to a forward pass that such a backward method caused to be recomputed."""
+    return not torch.is_grad_enabled() and compat.in_python_backward() and not in_forward()
+
+
+def _refuse_unruled_backward(op: Op, operands: Sequence[Tensor]) -> None:
     """autograd hands a custom Function local gradients with no layout, which look replicated."""
-    if torch.is_grad_enabled() or not compat.in_python_backward():
+    if not _in_custom_backward():
         return
     sharded = [x._sharding for x in operands if isinstance(x, ShardedTensor)]
     plain_ones = [x for x in operands if not isinstance(x, ShardedTensor) and x.ndim]
     if plain_ones and not all(sharding.replicated for sharding in sharded):
         raise UsageError(
-            f"{plan.name} mixes a sharded tensor with a plain one in the backward pass of a custom "
-            "autograd.Function. Give the function that calls its `apply` a rule with "
-            "shardwise.declare_rule, so that it works on local parts throughout."
+            f"{name_of(op)} mixes a sharded tensor with a plain one in the backward pass of a "
+            "custom autograd.Function. Give the function that calls its `apply` a rule "
+            "with shardwise.declare_rule, so that it works on local parts throughout."
         )

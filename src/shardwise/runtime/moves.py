@@ -4,10 +4,12 @@ Everything here runs with sharded tensors acting as their local parts.
 """
 
 import functools
+import weakref
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise import compat
 from shardwise.layout import Layout
@@ -28,7 +30,7 @@ class Move:
         back = plan_transfer(gradient, gradient_layout(source), rank, cause, backward=True)
         self.copies, self.needed = bool(there), bool(there or back)
         self._there, self._back = functools.partial(_run, there), functools.partial(_run, back)
-        self._identity = hash((target, gradient)), target, gradient
+        self._identity = target, gradient
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -47,12 +49,20 @@ class Move:
         if not (self.copies or tracked):
             return x
         # A leaf would be kept alive by the history of the result that it keeps alive.
-        if not isinstance(x, ShardedTensor) or (x.requires_grad and x.is_leaf):
+        if x.is_leaf and (x.requires_grad or not isinstance(x, ShardedTensor)):
             return self(x)
         key = self._identity, version(x), tracked, torch.is_inference_mode_enabled()
-        if x._last_move is None or x._last_move[0] != key:
-            x._last_move = key, self(x)
-        return x._last_move[1]
+        last = _last_moves.get(x)
+        if last is None or last[0] != key:
+            last = _last_moves[x] = key, self(x)
+        return last[1]
+
+
+_last_moves = WeakTensorKeyDictionary()
+
+
+def forget_moves(x: Tensor) -> None:
+    _last_moves.pop(x, None)
 
 
 class Mirror:
@@ -78,35 +88,43 @@ class Mirror:
         self.publish()
         if self.upstream:
             self.upstream.refresh()
-        if version(self.source) != self._source_version:
-            self.copy.copy_(self.move(self.source))
+        if version(self.source) != self._source_seen[0]:
+            _copy_over(self.copy, self.source, self._source_seen[1], self.move)
             self._note_versions()
 
     def publish(self) -> None:
-        if version(self.copy) == self._copy_version:
+        if version(self.copy) == self._copy_seen[0]:
             return
         back = Move.between(self.move.target, self.move.source, self.move.rank, self.move.cause)
-        self.source.copy_(back(self.copy))
-        note_write()
+        _copy_over(self.source, self.copy, self._copy_seen[1], back)
         self._note_versions()
         if self.upstream:
             self.upstream.publish()
 
     def _note_versions(self) -> None:
-        self._source_version, self._copy_version = version(self.source), version(self.copy)
+        self._source_seen = version(self.source), self.source.grad_fn
+        self._copy_seen = version(self.copy), self.copy.grad_fn
 
 
-_writes = 0
+def _copy_over(stale: Tensor, written: Tensor, old_history: object, move: Move) -> None:
+    """autograd records the copy if and only if it recorded the write."""
+    with torch.set_grad_enabled(written.grad_fn is not old_history):
+        stale.copy_(move(written))
+    note_write(stale)
 
 
-def note_write() -> None:
-    global _writes
-    _writes += 1
+# Inference tensors have no version counter, so their writes are counted here.
+_writes: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+
+
+def note_write(x: Tensor) -> None:
+    if x.is_inference() and x.layout is torch.strided:
+        _writes[x.untyped_storage()] = version(x) + 1
 
 
 def version(x: Tensor) -> int:
-    """Changes when `x` is written. Inference tensors have no counter, so any write counts."""
-    return _writes if x.is_inference() else compat.version_of(x)
+    """Changes when `x` or a view of it is written."""
+    return _writes.get(x.untyped_storage(), 0) if x.is_inference() else compat.version_of(x)
 
 
 def _run(steps: Sequence[Step], x: Tensor) -> Tensor:

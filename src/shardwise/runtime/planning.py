@@ -31,6 +31,8 @@ class Plan:
     """Set if the rule's hook is to run in place of the op."""
     split_axes: tuple[int, ...]
     lacks_rule: bool
+    written: frozenset[int]
+    """The operands that the op may write."""
     opaque: bool
     """The op may keep its operands for Python code in its backward pass, so they go untagged."""
     direct: bool
@@ -60,9 +62,10 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
         move if move.copies or (move.needed and index not in unread) else None
         for index, move in enumerate(moves)
     )
+    written = rule.written if found else frozenset(range(len(operands)))
     is_weight = len(weights) == len(operands)
     outputs = tuple(Sharding.of(layout, rank, is_weight) for layout in rule.outputs(assignment))
-    hooked = declaration.local is not None and bool(assignment.splits)
+    hooked = declaration.local is not None and not replicated
     opaque = not is_torch(op) or declaration.outputs is None
     special = (
         hooked
@@ -82,6 +85,7 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
         geometry=Geometry(rule, assignment, rank) if hooked else None,
         split_axes=tuple(sorted(assignment.splits)),
         lacks_rule=found is None and not replicated,
+        written=written,
         opaque=opaque,
         direct=not (special or any(needed)),
     )
@@ -90,18 +94,16 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
 def _rule(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], replicated: bool) -> Rule | None:
     try:
         return find_rule(op, args, kwargs)
-    except (UsageError, IndexError):
+    except (ValueError, IndexError, RuntimeError, TypeError):
         if replicated:  # torch will say what is wrong, as on one device
             return None
         raise
 
 
 def _mirrored(rule: Rule) -> frozenset[int]:
-    declaration = rule.declaration
-    if declaration.outputs is None:
+    if rule.declaration.outputs is None:
         return frozenset(range(len(rule.operands)))
-    written = [] if declaration.writes is None else [rule.positions[id(declaration.writes)]]
-    return frozenset([*written, 0] if declaration.view else written)
+    return rule.written | {0} if rule.declaration.view else rule.written
 
 
 def _layout(operand: Tensor, mesh: Mesh) -> Layout:

@@ -2,29 +2,32 @@
 
 import inspect
 from collections.abc import Callable, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
 from shardwise import compat
 from shardwise.compat import as_local_tensors
 from shardwise.errors import UsageError
 from shardwise.rules.inference import gradient_layout
-from shardwise.rules.registry import Op, map_tensors, name_of, spellings
+from shardwise.rules.registry import Op, is_torch, map_tensors, name_of, operands_of, spellings
 from shardwise.runtime.api import local_in, local_part
 from shardwise.runtime.execute import execute
+from shardwise.runtime.moves import forget_moves
 from shardwise.runtime.tensor import ShardedTensor, Sharding, plain, tag
 
 _handlers: dict[Op, Callable[..., Any]] = {}
 
 
 def torch_function(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-    handler = _handlers.get(op)
+    # autograd saves tagged tensors, and hands them to the kernels of the backward pass.
+    handler = _locally if compat.in_backward() and compat.in_kernel() else _handlers.get(op)
     if handler is not None:
         return handler(op, *args, **kwargs)
-    if kwargs and kwargs.get("out") is not None and _takes_out(op):
+    if kwargs and "out" in kwargs and is_torch(op):
         return _into(op, *args, **kwargs)
     return execute(op, args, kwargs)
 
@@ -54,8 +57,8 @@ _ALIKE_ON_EVERY_RANK = """
     is_signed result_type requires_grad retain_grad register_post_accumulate_grad_hook dir _is_view
 """
 _ABOUT_LOCAL_MEMORY = """
-    data_ptr dim_order is_contiguous is_pinned is_set_to is_shared record_stream share_memory storage
-    storage_offset stride untyped_storage _typed_storage
+    data_ptr dim_order is_contiguous is_pinned is_set_to is_shared record_stream share_memory
+    storage storage_offset stride untyped_storage _typed_storage
 """
 
 
@@ -112,9 +115,10 @@ def _format(op: Op, x: ShardedTensor, spec: str) -> str:
 @_handles(Tensor.__deepcopy__)
 def _deepcopy(op: Op, x: ShardedTensor, memo: dict[int, Any]) -> Tensor:
     copy = tag(x.local().detach().clone().requires_grad_(x.requires_grad), x._sharding)
+    if isinstance(x, nn.Parameter):
+        return nn.Parameter(copy, x.requires_grad)
     if x.is_leaf and x.grad is not None:
         copy.grad = x.grad.clone()
-    copy.__dict__ |= {name: value for name, value in vars(x).items() if name == "_is_param"}
     return copy
 
 
@@ -144,15 +148,54 @@ def _reshape_in_place(op: Op, /, *args: Any, **kwargs: Any) -> None:
 def _set_data(op: Op, x: ShardedTensor, value: Tensor) -> None:
     part = local_in(value.detach(), x._sharding, "data")
     _locally(op, x, part)
-    x._last_move = x._mirror = None
+    forget_moves(x)
+    x._mirror = None
 
 
-def _takes_out(op: Op) -> bool:
-    return (getattr(op, "__module__", None) or "torch").startswith("torch")
+@_handles(_accessors("data")[0])
+def _get_data(op: Op, x: ShardedTensor) -> Tensor:
+    """Unlike torch's, it shares the version counter, by which stale moved copies are noticed."""
+    return x.detach()
+
+
+@_handles(Tensor.__getitem__, Tensor.__setitem__)
+def _subscript(op: Op, x: Tensor, index: Any, *value: Any) -> Any:
+    """Plans are cached by the bounds of slices, so those must be Python's own integers."""
+
+    def resolved(entry: Any) -> Any:
+        if not isinstance(entry, slice):
+            return _number(entry) if isinstance(entry, Integral) else entry
+        return slice(_number(entry.start), _number(entry.stop), _number(entry.step))
+
+    index = tuple(map(resolved, index)) if type(index) is tuple else resolved(index)
+    return _execute_or_call(op, (x, index, *value), {})
+
+
+@_handles(*spellings("view reshape unflatten expand repeat narrow select split chunk topk"))
+def _with_sizes(op: Op, /, *args: Any, **kwargs: Any) -> Any:
+    """A size may be given as a tensor, but the rule needs its value."""
+    sizes = map_tensors(_number, args[1:])
+    return _execute_or_call(op, (*args[:1], *sizes), kwargs)
+
+
+def _number(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return value if value.ndim else value.item()
+    return int(value) if isinstance(value, Integral) and not isinstance(value, int) else value
+
+
+def _execute_or_call(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    if kwargs.get("out") is not None:
+        return _into(op, *args, **kwargs)
+    if any(isinstance(x, ShardedTensor) for x in operands_of(args, kwargs)):
+        return execute(op, args, kwargs)
+    return op(*args, **kwargs)
 
 
 def _into(op: Op, /, *args: Any, out: Any, **kwargs: Any) -> Any:
-    results = op(*args, **kwargs)
+    results = _execute_or_call(op, args, kwargs)
+    if out is None:
+        return results
     for target, result in zip(_listed(out), _listed(results), strict=True):
         if not torch.can_cast(result.dtype, target.dtype):
             raise UsageError(
@@ -180,7 +223,9 @@ def _as_gradient_of(x: Any, local: Tensor | None) -> Tensor | None:
 
 @_handles(_accessors("grad")[0], _accessors("_grad")[0])
 def _get_grad(op: Op, x: ShardedTensor) -> Tensor | None:
-    return _as_gradient_of(x, _locally(op, x))
+    grad = _locally(op, x)
+    # Reentrant recomputation returns this to autograd, which must only ever see local gradients.
+    return grad if compat.in_python_backward() else _as_gradient_of(x, grad)
 
 
 @_handles(_accessors("grad")[1], _accessors("_grad")[1])

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import torch
 from torch import Tensor
 
-from shardwise.compat import as_local_tensors
+from shardwise.compat import PARAMETER_MARK, as_local_tensors
 from shardwise.layout import Layout, Mesh, Placement, Replicate
 
 if TYPE_CHECKING:
@@ -54,13 +54,17 @@ class ShardedTensor(Tensor):
 
     _sharding: Sharding
     _mirror: "Mirror | None" = None
-    _last_move: tuple[object, Tensor] | None = None
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         return _front_door()(func, args, kwargs or {})
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == PARAMETER_MARK and value:
+            self._sharding = Sharding.of(self._sharding.layout, self._sharding.rank, is_weight=True)
+        super().__setattr__(name, value)
 
     @property
     def mesh(self) -> Mesh:

@@ -1,9 +1,7 @@
 """Tensor parallelism for an unmodified model: cut its parameters, and let the rules do the rest."""
 
 import functools
-import threading
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
@@ -11,8 +9,8 @@ from torch import Tensor, nn
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.families import Family
 from shardwise.layout import Layout, Mesh, Part, Partial, Placement, Replicate, Shard
-from shardwise.runtime import strictness
 from shardwise.runtime.api import moved_to
+from shardwise.runtime.attachment import attach, watch
 from shardwise.runtime.draws import drawing
 from shardwise.runtime.groups import current_rank
 from shardwise.runtime.tensor import ShardedTensor, Sharding, plain, tag
@@ -58,11 +56,10 @@ def apply_tensor_parallel(
             if id(parameter) not in cut:
                 _cut(parameter, shardings[path])
                 cut.add(id(parameter))
-            _attach(module, name, shardings[path])
+            attach(module, name, shardings[path])
     for module in model.modules():
         if module not in skipped:
-            module.register_forward_pre_hook(functools.partial(_enter, strict))
-            module.register_forward_hook(_leave, always_call=True)
+            watch(module, strict=strict)
         if isinstance(module, nn.Embedding):
             module.register_forward_hook(functools.partial(_settle, module in entries))
     for layer in entries:
@@ -70,7 +67,6 @@ def apply_tensor_parallel(
             hook = functools.partial(_split_sequence, mesh, rank)
             layer.register_forward_pre_hook(hook, with_kwargs=True)
     if hasattr(model, "generate"):
-        model.register_forward_hook(_whole_logits)
         model.generate = functools.partial(_generate, model, mesh, rank)  # type: ignore[assignment]
     return layouts
 
@@ -112,58 +108,6 @@ def _cut(parameter: nn.Parameter, sharding: Sharding) -> None:
     parameter.grad = None if grad is None else copy_of(grad, whole, part)
 
 
-class _Running(threading.local):
-    def __init__(self) -> None:
-        self.modules: list[tuple[nn.Module, bool]] = []
-        """The modules in their forward pass, each with the strictness to go back to."""
-        self.generating: nn.Module | None = None
-
-
-_running = _Running()
-
-
-class _Parameters(dict[str, Any]):
-    """A module's parameters. `module.weight` reads by key, and everything else by iterating."""
-
-    shardings: dict[str, Sharding]
-
-    def __getitem__(self, name: str) -> Any:
-        parameter = super().__getitem__(name)
-        sharding = self.shardings.get(name)
-        # Between its forward passes, FSDP2 keeps a DTensor here.
-        if (
-            sharding is None
-            or not _running.modules
-            or type(parameter) not in (nn.Parameter, Tensor)
-        ):
-            return parameter
-        if parameter.shape != sharding.local_shape:
-            raise UsageError(
-                f"Parameter {name!r} has shape {list(parameter.shape)}, but this rank's part of it "
-                f"has shape {list(sharding.local_shape)}. Load or resize weights before parallelize."
-            )
-        return tag(plain(parameter), sharding)
-
-
-def _attach(module: nn.Module, name: str, sharding: Sharding) -> None:
-    parameters = vars(module)["_parameters"]
-    if not isinstance(parameters, _Parameters):
-        parameters = vars(module)["_parameters"] = _Parameters(parameters)
-        parameters.shardings = {}
-    parameters.shardings[name] = sharding
-
-
-def _enter(strict: bool, module: nn.Module, args: Any) -> None:
-    _running.modules.append((module, strictness.state.strict))
-    strictness.state.strict |= strict
-
-
-def _leave(module: nn.Module, args: Any, output: Any) -> None:
-    # This also runs when an earlier hook raised before `_enter`.
-    if _running.modules and _running.modules[-1][0] is module:
-        strictness.state.strict = _running.modules.pop()[1]
-
-
 def _settle(split_sequence: bool, module: nn.Module, args: Any, output: Tensor) -> Tensor:
     """Reduces an embedding once, rather than once for each op that reads the residual stream."""
     if not isinstance(output, ShardedTensor):
@@ -194,19 +138,10 @@ def _split_sequence(
 def _generate(model: Any, mesh: Mesh, rank: int, /, *args: Any, **kwargs: Any) -> Any:
     """Decoding sees whole logits and shared random numbers, so all ranks pick the same tokens."""
     device = next(model.parameters()).device
-    with _generating(model), drawing(mesh, rank, (), device, "generate"):
+    with model.register_forward_hook(_whole_logits), drawing(mesh, rank, (), device, "generate"):
         return type(model).generate(model, *args, **kwargs)
 
 
-@contextmanager
-def _generating(model: nn.Module) -> Iterator[None]:
-    before, _running.generating = _running.generating, model
-    try:
-        yield
-    finally:
-        _running.generating = before
-
-
 def _whole_logits(model: nn.Module, args: Any, output: Any) -> None:
-    if _running.generating is model and isinstance(output.logits, ShardedTensor):
+    if isinstance(output.logits, ShardedTensor):
         output.logits = output.logits.full()

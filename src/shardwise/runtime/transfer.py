@@ -74,7 +74,7 @@ class _Planner:
         self._become_pending({axis: new[axis] for axis in unsplit})
 
     def move_across_reductions(self, target: Layout) -> None:
-        """A sum and a max do not commute: the last axis is reduced first, and so all of them are."""
+        """A sum and a max do not commute, so all axes are reduced, the last one first."""
         if self.pending == _pending(target):
             self.move(target)
             return
