@@ -80,6 +80,7 @@ def pipelined_logits(chunks, ids):
 
     hidden = torch.empty(ids.shape[1], 1, chunks[0].config.hidden_size)
     for model in chunks:
+        model.config.bf16 = model.config.moe_grouped_gemm  # GroupedMLP only asserts it.
         if not model.pre_process:
             dist.recv(hidden, groups.get_pipeline_model_parallel_prev_rank())
             model.set_input_tensor(hidden)

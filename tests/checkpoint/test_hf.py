@@ -41,7 +41,8 @@ def test_a_tour_of_the_formats_comes_back_bit_for_bit(tmp_path, convert, family)
         {"to": "nemo", "tp": 2},
         {"to": "hf"},
     ):
-        assert not differences(path := convert(path, **options), source)
+        path = convert(path, **options)
+        assert not differences(path, source)
     assert_same_bits(safetensors_in(path), safetensors_in(source))
     assert config_of(source).items() <= config_of(path).items()
     for name in ("chat_template.jinja", "generation_config.json"):

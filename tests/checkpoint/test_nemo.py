@@ -114,7 +114,8 @@ def test_plain_gzip_and_extracted_archives(tmp_path, convert, written):
     with tarfile.open(plain) as tar:
         tar.extractall(tmp_path / "extracted", filter="data")
     for source in (packed, tmp_path / "extracted"):
-        assert not differences(result := convert(source, archive=written), plain)
+        result = convert(source, archive=written)
+        assert not differences(result, plain)
     if written != "folder":
         tarfile.open(result, "r:gz" if written == "gzip" else "r:").close()
     assert (result / "model_config.yaml").is_file() == (written == "folder")

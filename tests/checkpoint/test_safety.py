@@ -134,7 +134,7 @@ def test_a_missing_rank_and_a_truncated_file_are_named(convert, mixtral):
     ],
 )
 def test_a_rank_that_contradicts_the_others_is_named(tmp_path, convert, mixtral, edit, message):
-    source = convert(mixtral, to="megatron", tp=2, ep=2)
+    source = convert(mixtral, to="megatron", tp=2, ep=2, vocab_multiple=4)
     edit_rank_files(source, lambda saved: edit(saved["model"]), "01_001")
     with pytest.raises(sw.UsageError, match=message):
         convert(source, to="hf")
@@ -287,7 +287,10 @@ def test_a_flipped_bit_in_a_weight_fails_its_checksum(convert, llama):
         convert(source)
 
 
-def test_a_thousand_rank_files_need_few_descriptors_and_linear_work(tmp_path, convert, monkeypatch):
+@pytest.mark.parametrize("files", [100, pytest.param(1000, marks=pytest.mark.exhaustive)])
+def test_many_rank_files_need_few_descriptors_and_linear_work(
+    tmp_path, convert, monkeypatch, files
+):
     def write_source(experts):
         sizes = {
             "hidden_size": 2,
@@ -319,7 +322,7 @@ def test_a_thousand_rank_files_need_few_descriptors_and_linear_work(tmp_path, co
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/dev/fd")) + 32, limits[1]))  # noqa: PTH208
     try:
-        assert reads_to_merge(1000) < 10.5 * reads_to_merge(100)
+        assert reads_to_merge(files) < 10.5 * reads_to_merge(files // 10)
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
 

@@ -1,19 +1,16 @@
 """The container of `torch.save`: a pickle, and one stretch of bytes for each storage."""
 
 import io
-import struct
-import zipfile
 from collections import OrderedDict
-from collections.abc import Iterable
 from typing import IO, Any
 
 import torch
 
-from shardwise.checkpoint.containers import pickles
+from shardwise.checkpoint.containers import pickles, stored_zip
 from shardwise.checkpoint.containers.pickles import PICKLE_LIMIT, Call, Global, Persistent
 from shardwise.checkpoint.engine.files import Extent, FileTensor, Once, checksum_of, row_major
 from shardwise.checkpoint.engine.lazy import LazyTensor
-from shardwise.checkpoint.engine.output import Content, Shifted, write_blocks
+from shardwise.checkpoint.engine.output import Content
 from shardwise.checkpoint.errors import parsing
 from shardwise.errors import UsageError
 
@@ -32,8 +29,6 @@ _STORAGES = {
 _STORAGE_NAMES = {dtype: name for name, dtype in _STORAGES.items()}
 _KIND = "file of torch.save"
 _LEGACY_MAGIC = b"\x80\x02\x8a\x0a" + (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ALIGNMENT = 64
 
 
 def dtype_global(dtype: torch.dtype) -> Global:
@@ -82,14 +77,7 @@ class Saved:
             return FileTensor(name, view, dtype, shape, strides, self._checks.get(key))
 
     def _read_zip(self, file: Extent) -> Any:
-        members = {}
-        for info in zipfile.ZipFile(file.open()).infolist():
-            header = file.within(info.header_offset, _LOCAL_HEADER.size).read()
-            magic, *lengths = _LOCAL_HEADER.unpack(header)
-            if magic != b"PK\x03\x04" or info.compress_type != zipfile.ZIP_STORED:
-                raise ValueError(f"its member {info.filename} is misplaced or compressed")
-            data = file.within(info.header_offset + len(header) + sum(lengths), info.file_size)
-            members[info.filename.partition("/")[2]] = data, info.CRC
+        members = {name.partition("/")[2]: entry for name, entry in stored_zip.read(file).items()}
         if "byteorder" in members and members["byteorder"][0].read() != b"little":
             raise ValueError("it is not little-endian")
         self._storages = {name.removeprefix("data/"): entry for name, entry in members.items()}
@@ -159,25 +147,14 @@ def content(value: Any) -> Content:
     record = _with_storages(value, tensors)
 
     def write(file: IO[bytes]) -> None:
-        pickled = pickles.dump(record)
-        shifted = Shifted(file)
-        with zipfile.ZipFile(shifted, "w") as archive:
-
-            def add(name: str, size: int, blocks: Iterable[bytes | memoryview]) -> None:
-                info, large = zipfile.ZipInfo(f"archive/{name}"), size >= 1 << 30
-                # torch maps storages in place, so they are aligned by padding the local header.
-                header = _LOCAL_HEADER.size + len(info.filename) + 4 + 20 * large
-                padding = -(shifted.tell() + header) % _ALIGNMENT
-                info.extra = b"FB" + struct.pack("<H", padding) + b"Z" * padding
-                with archive.open(info, "w", force_zip64=large) as member:
-                    write_blocks(member, blocks)
-                info.extra = b""
-
-            add("data.pkl", len(pickled), [pickled])
-            add("byteorder", 6, [b"little"])
-            for key, tensor in enumerate(tensors):
-                add(f"data/{key}", tensor.nbytes, tensor.stream())
-            add("version", 2, [b"3\n"])
+        small = {"data.pkl": pickles.dump(record), "byteorder": b"little", "version": b"3\n"}
+        members: list[stored_zip.Member] = [
+            (name, len(data), [data]) for name, data in small.items()
+        ]
+        members += [(f"data/{key}", t.nbytes, t.stream()) for key, t in enumerate(tensors)]
+        stored_zip.write(
+            file, ((f"archive/{name}", size, blocks) for name, size, blocks in members)
+        )
 
     return Content(sum(tensor.nbytes for tensor in tensors), write)
 

@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy
 import torch
 
 from shardwise.checkpoint.engine.computed import Checked, Zeros
@@ -90,7 +91,7 @@ def _agreed(name: str, cell: Box, blocks: Sequence[Block], replicas: bool) -> La
 
 
 def same_bits(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return left.dtype == right.dtype and bytes_of(left).tobytes() == bytes_of(right).tobytes()
+    return left.dtype == right.dtype and numpy.array_equal(bytes_of(left), bytes_of(right))
 
 
 def _ranges(box: Box) -> str:

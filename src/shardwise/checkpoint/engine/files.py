@@ -10,12 +10,12 @@ import math
 import os
 import stat
 import threading
-import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import torch
+from zlib_ng import zlib_ng
 
 from shardwise.checkpoint.engine.lazy import LazyTensor, Leaf, along, bytes_of
 from shardwise.checkpoint.errors import DamagedCheckpoint
@@ -25,7 +25,8 @@ from shardwise.layout import Box
 METADATA_LIMIT = 100_000_000
 """The largest header, index or configuration that is read, in bytes."""
 MAX_DIMENSIONS = 8
-_BLOCK_BYTES = 1 << 22
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_BLOCK_BYTES = 1 << 20
 _BUFFER_BYTES = 1 << 25
 # Skipping less than a page saves the disk nothing, and costs a system call.
 _SKIPPED_GAP_BYTES = 4096
@@ -170,10 +171,11 @@ def inner_name(name: str, where: str) -> str:
     return str(path)
 
 
-def crc32(blocks: Iterable[memoryview]) -> int:
+def crc32(blocks: Iterable[bytes | memoryview]) -> int:
+    """zlib-ng computes it with carry-less multiplication, many times as fast as zlib."""
     checksum = 0
     for block in blocks:
-        checksum = zlib.crc32(block, checksum)
+        checksum = zlib_ng.crc32(block, checksum)
     return checksum
 
 
@@ -264,7 +266,7 @@ class FileTensor(Leaf):
             return self.extent.read_runs(starts, run * item, bytes_of(out))
         buffer = torch.empty(count * run, dtype=self.dtype, device="cpu")
         self.extent.read_runs(starts, run * item, bytes_of(buffer))
-        out.copy_(buffer.as_strided(box.shape, strides))
+        _copy(buffer.as_strided(box.shape, strides), out)
         return None
 
     def _runs(self, box: Box) -> tuple[list[int], int]:
@@ -283,6 +285,15 @@ class FileTensor(Leaf):
         for start, length in ((0, half), (half, box.shape[dim] - half)):
             inner = along(box, dim, box.start[dim] + start, length)
             self.fill(inner, out.narrow(dim, start, length))
+
+
+def _copy(source: torch.Tensor, out: torch.Tensor) -> None:
+    if source.dtype != out.dtype or out.dtype.itemsize not in _INTEGERS:
+        out.copy_(source)
+        return
+    # torch would start a team of threads for each of ours, and they would spin against each other.
+    bits = _INTEGERS[out.dtype.itemsize]
+    out.view(bits).numpy()[...] = source.view(bits).numpy()
 
 
 def checked_sizes(sizes: Sequence[object], what: str) -> tuple[int, ...]:

@@ -12,6 +12,7 @@ import itertools
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 import torch
@@ -80,12 +81,26 @@ class LazyTensor(ABC):
             leaf.fill(inner, view)
 
     def stream(self) -> Iterator[memoryview]:
-        """The bytes in row-major order. Each piece is overwritten by the next."""
-        buffer = torch.empty(min(self.box.numel, CHUNK_ELEMENTS), dtype=self.dtype, device="cpu")
-        for chunk in chunks(self.box):
-            out = buffer[: chunk.numel].view(chunk.shape)
+        """The bytes in row-major order. Each piece lasts until the next is asked for."""
+        buffers: list[torch.Tensor] = []
+
+        def piece(number: int, chunk: Box) -> memoryview:
+            if number < 2:
+                size = min(self.box.numel, CHUNK_ELEMENTS)
+                buffers.append(torch.empty(size, dtype=self.dtype, device="cpu"))
+            out = buffers[number % 2][: chunk.numel].view(chunk.shape)
             self.load_into(chunk, out)
-            yield bytes_of(out)
+            return bytes_of(out)
+
+        if self.box.numel <= CHUNK_ELEMENTS:
+            yield from itertools.starmap(piece, enumerate(chunks(self.box)))
+            return
+        # One buffer fills while the caller writes the other.
+        with ThreadPoolExecutor(1) as reader:
+            jobs = (reader.submit(piece, *entry) for entry in enumerate(chunks(self.box)))
+            for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):
+                assert job
+                yield job.result()
 
     def window(self, box: Box) -> "LazyTensor":
         return self if box.shape == self.shape else _Window(self, box)

@@ -3,13 +3,13 @@
 import io
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from shardwise.checkpoint.engine.files import Extent
+from shardwise.checkpoint.engine.files import Extent, crc32
 
 Progress = Callable[[int, int], None]
 """Called with the bytes written so far and the bytes in all, from any thread."""
@@ -36,6 +36,17 @@ class Content:
 def write_blocks(file: IO[bytes], blocks: Iterable[bytes | memoryview]) -> None:
     for block in blocks:
         file.write(block)
+
+
+def write_checksummed(file: IO[bytes], blocks: Iterable[bytes | memoryview]) -> int:
+    """Returns the CRC-32 of what it wrote."""
+
+    def written() -> Iterator[bytes | memoryview]:
+        for block in blocks:
+            file.write(block)
+            yield block
+
+    return crc32(written())
 
 
 def write_files(files: Mapping[Path, Content], progress: Progress | None = None) -> None:
@@ -90,20 +101,3 @@ class _Sink(io.FileIO):
         if self.count:
             self.count(written)
         return written
-
-
-class Shifted(io.BufferedIOBase):
-    """`file` with its present position as position 0, for an archive within another file."""
-
-    def __init__(self, file: IO[bytes]) -> None:
-        self.file, self.origin = file, file.tell()
-
-    def tell(self) -> int:
-        return self.file.tell() - self.origin
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        assert whence == os.SEEK_SET
-        return self.file.seek(self.origin + offset) - self.origin
-
-    def write(self, data: Any) -> int:
-        return self.file.write(data)

@@ -8,7 +8,6 @@ import json
 import math
 import os
 import re
-import zlib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -28,7 +27,7 @@ from shardwise.checkpoint.engine.files import (
     inner_name,
 )
 from shardwise.checkpoint.engine.lazy import LazyTensor, read_part
-from shardwise.checkpoint.engine.output import Content, write_file
+from shardwise.checkpoint.engine.output import Content, write_checksummed, write_file
 from shardwise.checkpoint.errors import DamagedCheckpoint, parsing
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Part
@@ -74,17 +73,14 @@ def write_rank(folder: str | os.PathLike[str], rank: int, pieces: Iterable[Piece
     def write(stream: IO[bytes]) -> None:
         offset = stream.write(header)
         for key, tensor in ordered.items():
-            checksum = 0
-            for block in tensor.stream():
-                checksum = zlib.crc32(block, checksum)
-                stream.write(block)
+            checksum = write_checksummed(stream, tensor.stream())
             dtype = safetensors.DTYPE_NAMES[tensor.dtype]
             entries[key] |= {"dtype": dtype, "offset": offset, "crc32": checksum}
             offset += tensor.nbytes
 
     size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
     write_file(Path(folder) / file, Content(size, write))
-    summary = {"size": size, "checked": len(header), "crc32": zlib.crc32(header)}
+    summary = {"size": size, "checked": len(header), "crc32": crc32([header])}
     return {"file": file, "summary": summary, "pieces": list(entries.values())}
 
 
