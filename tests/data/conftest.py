@@ -6,7 +6,7 @@ from shardwise.data import DataOptions, byte_tokenizer, prepare
 
 
 @pytest.fixture(autouse=True)
-def private_cache(tmp_path, monkeypatch):
+def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("SHARDWISE_CACHE", str(tmp_path / ".cache"))
 
 

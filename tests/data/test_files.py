@@ -105,6 +105,9 @@ def test_parquet(load, tmp_path, tokenizer, monkeypatch):
 
     assert shown(load(saved(ROWS), "a.parquet")) == EXPECTED
     assert shown(load(saved([chat(*pair) for pair in PAIRS]), "a.parquet")) == EXPECTED
+    rows = [chat("q", "a", tools=[{"name": "f", "parameters": {key: 1}}]) for key in "xy"]
+    options = {"chat_template": "{{ tools | tojson }}" + tokenizer.chat_template}
+    assert shown(load(saved(rows), "a.parquet", **options)) == shown(load(rows, **options))
     with pytest.raises(UsageError, match=r"row 2: .* found null"):
         load(saved([{"text": "a"}, {"text": None}]), "a.parquet")
     with pytest.raises(UsageError, match=r"row 2: .* over the limit"):
@@ -154,6 +157,7 @@ def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* the end of the file"),
         ("a.json", '[{"text": "a"},\n\n{"text" "b"}]', "line 3: not valid JSON"),
         ("a.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 9999)[:-30], "damaged or incomplete"),
+        ("a.json", '[{"text": "a"}, {"text": null}]', "line 1, item 2: .* null"),
         ("a.jsonl", "", "no samples"),
         ("a.csv", b"PK\x03\x04", "Office file"),
         ("a.jsonl", "version https://git-lfs.github.com/spec/v1", "git lfs pull"),

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from shardwise.data.json_file import read_json
 from shardwise.data.options import DataOptions, FileType
@@ -111,6 +111,13 @@ def _type_by_name(path: Path) -> FileType | None:
     return _TYPES.get(Path(name).suffix) or _TYPES.get(Path(name).with_suffix("").suffix)
 
 
+def _without_nulls(value: Any) -> Any:
+    """Parquet gives each object the keys of all the others, as nulls that templates print."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
+
+
 def _read_parquet(path: Path, file: BinaryIO, limit: int) -> Iterator[Record]:
     try:
         import pyarrow
@@ -126,7 +133,8 @@ def _read_parquet(path: Path, file: BinaryIO, limit: int) -> Iterator[Record]:
             may_hold_large = batch.nbytes > limit
             for index, row in enumerate(batch.to_pylist(maps_as_pydicts="strict")):
                 number += 1
+                cells = {name: _without_nulls(cell) for name, cell in row.items()}
                 is_large = may_hold_large and batch.slice(index, 1).nbytes > limit
-                yield Record(f"row {number}", too_large(limit) if is_large else row)
+                yield Record(f"row {number}", too_large(limit) if is_large else cells)
     except pyarrow.ArrowException as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from None

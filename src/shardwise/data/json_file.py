@@ -113,8 +113,14 @@ class _Stream:
 
     def _array(self) -> Iterator[Record]:
         self._advance(self._at + 1)
+        number = previous_line = 0
         while self._peek() != "]":
-            yield self._record()
+            number, line = number + 1, self._line
+            record = self._record()
+            # In a file that is all one line, the line says nothing.
+            item = f", item {number}" if line == previous_line else ""
+            yield record._replace(place=record.place + item)
+            previous_line = line
             if self._peek() == ",":
                 self._advance(self._at + 1)
             elif self._peek() != "]":

@@ -90,7 +90,6 @@ def _part_text(part: Any, what: str) -> str:
 
 
 def _read_message(value: Any, what: str) -> Message:
-    # Parquet gives every message every key, as null.
     message = {key: item for key, item in fold_keys(value, what).items() if item is not None}
     role = message.pop("role" if "role" in message else "from", None)
     content = message.pop("content" if "content" in message else "value", None)

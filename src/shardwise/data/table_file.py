@@ -118,8 +118,8 @@ def _find_header(text: TextIO, options: DataOptions) -> _Header | None:
             break
     if not refused:
         return None
-    header, fault = max(refused, key=lambda entry: _likelihood(entry[0]))
-    raise BrokenFile(header.line, f"expected a header row, but {fault}")
+    header, reason = max(refused, key=lambda entry: _likelihood(entry[0]))
+    raise BrokenFile(header.line, f"expected a header row, but {reason}")
 
 
 def _likelihood(header: _Header) -> tuple[int, ...]:
