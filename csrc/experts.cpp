@@ -83,7 +83,7 @@ SHARDWISE_EXPORT Status shardwise_gate_backward(void* hidden, const void* preact
   return for_each_row(rows, width, dtype, threads, [=](auto type, int64_t row) {
     using T = decltype(type);
     const T *gates = static_cast<const T*>(preactivation) + 2 * row * width, *ups = gates + width;
-    T *grad_gates = static_cast<T*>(grad_preactivation) + 2 * row * width;
+    T* grad_gates = static_cast<T*>(grad_preactivation) + 2 * row * width;
     T *grad_ups = grad_gates + width, *in_out = static_cast<T*>(hidden) + row * width;
     const float weight = weights[row];
     Vec dot = {};

@@ -10,38 +10,53 @@
 namespace shardwise {
 namespace {
 
-constexpr double kTasksPerThread = 4;
+constexpr int64_t kLeastCutSide = 2 * kTileColumns;
 constexpr double kLeastTaskCost = 1 << 19;  // Below this, waking a thread takes longer.
 
 // In multiply-adds. Reading b and writing the output each cost about as much as 8 more.
 double cost(const Product& p) { return (p.m + 8.0) * p.n * (p.k + 8.0); }
 
-// Halves the longer side until the pieces are cheap enough, so that one hot group idles no thread.
-void cut(const Product& p, double most_cost, std::vector<Product>& tasks) {
-  if (cost(p) <= most_cost || std::max(p.m, p.n) < 2 * kTileColumns + 4 * kTileRows) {
-    tasks.push_back(p);
-  } else if (p.m >= p.n) {
-    const int64_t half = round_up(p.m / 2, kTileRows);
-    cut(p.part(0, half, 0, p.n), most_cost, tasks);
-    cut(p.part(half, p.m - half, 0, p.n), most_cost, tasks);
-  } else {
-    const int64_t half = round_up(p.n / 2, kTileColumns);
-    cut(p.part(0, p.m, 0, half), most_cost, tasks);
-    cut(p.part(0, p.m, half, p.n - half), most_cost, tasks);
+using Kernel = void (*)(const Product&);
+
+struct Task {
+  Kernel kernel;
+  Product product;
+};
+
+template <class Words>
+Kernel kernel_with(const Product& p) {
+  if (p.b.transposed && (p.m <= kMostDotRows || p.n <= kMostDotColumns)) {
+    return multiply_by_dots<Words>;
   }
+  return p.m <= kMostScaledRows ? multiply_by_scaling : multiply_tiled<Words>;
 }
 
-void multiply(const Product& p) {
-  if (p.m <= kFewRows) return multiply_streamed(p);
+Kernel kernel_for(const Product& p) {
 #ifdef SHARDWISE_AVX512_BF16
-  if (p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16) return multiply_tiled<PairWords>(p);
+  if (p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16) return kernel_with<PairWords>(p);
 #endif
-  multiply_tiled<FloatWords>(p);
+  return kernel_with<FloatWords>(p);
+}
+
+// Halves the longer side until the pieces are cheap enough, so that one hot group idles no thread.
+void cut(Kernel kernel, const Product& p, double most_cost, std::vector<Task>& tasks) {
+  if (cost(p) <= most_cost || std::max(p.m, p.n) < kLeastCutSide) {
+    tasks.push_back({kernel, p});
+  } else if (p.m >= p.n) {
+    const int64_t half = round_up(p.m / 2, kTileRows);
+    cut(kernel, p.part(0, half, 0, p.n), most_cost, tasks);
+    cut(kernel, p.part(half, p.m - half, 0, p.n), most_cost, tasks);
+  } else {
+    const int64_t half = round_up(p.n / 2, kTileColumns);
+    cut(kernel, p.part(0, p.m, 0, half), most_cost, tasks);
+    cut(kernel, p.part(0, p.m, half, p.n - half), most_cost, tasks);
+  }
 }
 
 template <class ProductOf>
 Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product_of) try {
-  std::vector<Product> products, tasks;
+  std::vector<Product> products;
+  std::vector<Task> tasks;
   double total = 0;
   for (int64_t group = 0; group < groups; ++group) {
     const Product p = product_of(group);
@@ -53,12 +68,13 @@ Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product
   // Dearest first, and ever smaller pieces as the work runs out, so that threads finish together.
   std::stable_sort(products.begin(), products.end(),
                    [](const Product& a, const Product& b) { return cost(a) > cost(b); });
-  const double least = std::max(kLeastTaskCost, total / (threads * kTasksPerThread));
+  const double least = std::max(kLeastTaskCost, total / (16 * threads));
   for (const Product& p : products) {
-    cut(p, threads == 1 ? cost(p) : std::max(total / (2 * threads), least / products.size()), tasks);
+    cut(kernel_for(p), p, threads == 1 ? cost(p) : std::max(total / (2 * threads), least), tasks);
     total -= cost(p);
   }
-  return parallel_for(tasks.size(), threads, [&](int64_t task) { multiply(tasks[task]); });
+  return parallel_for(tasks.size(), threads,
+                      [&](int64_t i) { tasks[i].kernel(tasks[i].product); });
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }

@@ -29,8 +29,8 @@ SHARDWISE_EXPORT Status shardwise_probe_multiply(float* results, int64_t tasks, 
   return parallel_for(tasks, threads, [&](int64_t task) {
 #ifdef SHARDWISE_AVX512_BF16
     if (dtype == kBFloat16) {
-      const __m512bh pairs = __m512bh(x);
-      results[task] = repeat(count / 2, [=](Vec sum) { return _mm512_dpbf16_ps(sum, pairs, pairs); });
+      const auto step = [=](Vec sum) { return _mm512_dpbf16_ps(sum, __m512bh(x), __m512bh(x)); };
+      results[task] = repeat(count / 2, step);
       return;
     }
 #endif

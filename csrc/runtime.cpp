@@ -19,7 +19,7 @@ namespace {
 constexpr size_t kHugePage = size_t{2} << 20;
 
 // GOMP_parallel, which GNU's, LLVM's and Intel's OpenMP libraries all export.
-using OpenMpParallel = void (*)(void (*work)(void*), void* context, unsigned threads, unsigned flags);
+using OpenMpParallel = void (*)(void (*work)(void*), void*, unsigned threads, unsigned flags);
 OpenMpParallel openmp_parallel = nullptr;
 pid_t openmp_process = 0;
 

@@ -27,6 +27,7 @@
 #endif
 
 #define SHARDWISE_INLINE inline __attribute__((always_inline))
+#define SHARDWISE_INLINE_LAMBDA __attribute__((always_inline))
 // Arrays of vectors stay in registers only if every loop over them is unrolled.
 #define SHARDWISE_UNROLL _Pragma("GCC unroll 16")
 
@@ -40,6 +41,13 @@ constexpr int kLanes = 8;
 constexpr int kLanes = 4;
 #endif
 
+#if defined(SHARDWISE_AVX512) || defined(__aarch64__)
+constexpr int kRegisters = 32;
+#else
+constexpr int kRegisters = 16;
+#endif
+
+using Quad = float __attribute__((vector_size(16)));
 using Vec = float __attribute__((vector_size(4 * kLanes)));
 using Ints = int32_t __attribute__((vector_size(4 * kLanes)));  // Also the type of a mask.
 using Bits = uint32_t __attribute__((vector_size(4 * kLanes)));
@@ -104,16 +112,24 @@ SHARDWISE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 SHARDWISE_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffffu); }
 
-// Folds the lanes into one, in a fixed order.
+// Fold the lanes into four, or into one, in a fixed order.
+
+template <class Op>
+SHARDWISE_INLINE Quad fold(Vec v, [[maybe_unused]] const Op& op) {
+#if defined(SHARDWISE_AVX512)
+  return op(op(Quad(_mm512_castps512_ps128(v)), Quad(_mm512_extractf32x4_ps(v, 2))),
+            op(Quad(_mm512_extractf32x4_ps(v, 1)), Quad(_mm512_extractf32x4_ps(v, 3))));
+#elif defined(SHARDWISE_AVX2)
+  return op(Quad(_mm256_castps256_ps128(v)), Quad(_mm256_extractf128_ps(v, 1)));
+#else
+  return v;
+#endif
+}
+
 template <class Op>
 SHARDWISE_INLINE float reduce(Vec v, const Op& op) {
-  using Quad = float __attribute__((vector_size(16)));
-  Quad quads[kLanes / 4];
-  std::memcpy(quads, &v, sizeof v);
-  for (int half = kLanes / 8; half > 0; half /= 2) {
-    for (int i = 0; i < half; ++i) quads[i] = op(quads[i], quads[i + half]);
-  }
-  return op(op(quads[0][0], quads[0][2]), op(quads[0][1], quads[0][3]));
+  const Quad quad = fold(v, op);
+  return op(op(quad[0], quad[2]), op(quad[1], quad[3]));
 }
 
 SHARDWISE_INLINE float reduce_sum(Vec v) {

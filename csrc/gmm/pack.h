@@ -8,27 +8,16 @@
 
 namespace shardwise {
 
-// Column panels, each stored row after row.
-template <int64_t kWidth>
-struct Panels {
-  float* data;
-  int64_t rows;
-
-  float* at(int64_t row, int64_t column) const {
-    return data + (column / kWidth * rows + row) * kWidth + column % kWidth;
-  }
-};
-
 struct RowMajor {
   float* data;
   int64_t stride;
 
   float* at(int64_t row, int64_t column) const { return data + row * stride + column; }
+  Matrix matrix() const { return {reinterpret_cast<char*>(data), kFloat32, 0, 4 * stride, 0, {}}; }
+  RowMajor from(int64_t row) const { return {at(row, 0), stride}; }
 };
 
-// A reader shows a block as `lines()` lines of `words()` words. `line(i)` is a function from a
-// word's position to the vector that starts there. Vectors that start before `whole_words()` are
-// complete, and can be read faster by passing std::true_type.
+// The first rows and columns of a matrix.
 struct Block {
   Matrix matrix;
   int64_t line_count, length;
@@ -39,8 +28,13 @@ struct Block {
         length(source.transposed ? rows : columns) {}
 };
 
+// A reader shows a block as `lines()` lines of `words()` words. `line(i)` is a function from a
+// word's position to the vector that starts there. Vectors that start before `whole_words()` are
+// complete, and can be read faster by passing std::true_type.
+
 template <class T>
 struct Widened : Block {
+  static constexpr int64_t kBytesPerWord = sizeof(T);
   int64_t lines() const { return line_count; }
   int64_t words() const { return length; }
   int64_t whole_words() const { return length / kLanes * kLanes; }
@@ -54,6 +48,7 @@ struct Widened : Block {
 #ifdef SHARDWISE_AVX512_BF16
 // Pairs of neighbours in a line.
 struct PairsAlong : Block {
+  static constexpr int64_t kBytesPerWord = 4;
   int64_t lines() const { return line_count; }
   int64_t words() const { return ceil_div(length, 2); }
   int64_t whole_words() const { return length / (2 * kLanes) * kLanes; }
@@ -122,8 +117,8 @@ SHARDWISE_INLINE void transpose(Vec (&v)[kLanes]) {
 #endif
 }
 
-template <class Reader, class Target>
-void pack_lines(const Reader reader, const Target target) {
+template <class Reader>
+void pack_lines(const Reader reader, const RowMajor target) {
   const int64_t whole = reader.whole_words();
   for (int64_t i = 0; i < reader.lines(); ++i) {
     const auto line = reader.line(i);
@@ -132,8 +127,8 @@ void pack_lines(const Reader reader, const Target target) {
   }
 }
 
-template <class Reader, class Target>
-void pack_transposed(const Reader reader, const Target target) {
+template <class Reader>
+void pack_transposed(const Reader reader, const RowMajor target) {
   const int64_t lines = reader.lines(), words = reader.words(), whole = reader.whole_words();
   for (int64_t i = 0; i < lines; i += kLanes) {
     int64_t j = 0;
@@ -157,20 +152,15 @@ void pack_transposed(const Reader reader, const Target target) {
   }
 }
 
-template <class Reader, class Target>
-void pack(const Reader& reader, const Target& target) {
-  reader.matrix.transposed ? pack_transposed(reader, target) : pack_lines(reader, target);
-}
-
-// The two kinds of word. `k_along_lines` tells which way the summed dimension runs in the block.
+// The two kinds of word. `with_reader` calls body(reader) with the block's reader, and
+// `k_along_lines` tells it which way the summed dimension runs.
 
 struct FloatWords {
   static constexpr int64_t kPerWord = 1;
 
-  template <class Target>
-  static void pack(const Block& block, const Target& target, bool /*k_along_lines*/ = false) {
-    with_dtype(block.matrix.dtype,
-               [&](auto type) { shardwise::pack(Widened<decltype(type)>{block}, target); });
+  template <bool k_along_lines, class Body>
+  static SHARDWISE_INLINE void with_reader(const Block& block, const Body& body) {
+    with_dtype(block.matrix.dtype, [&](auto type) { body(Widened<decltype(type)>{block}); });
   }
 
   static SHARDWISE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
@@ -180,10 +170,9 @@ struct FloatWords {
 struct PairWords {
   static constexpr int64_t kPerWord = 2;
 
-  template <class Target>
-  static void pack(const Block& block, const Target& target, bool k_along_lines) {
-    if (k_along_lines) return shardwise::pack(PairsAlong{block}, target);
-    shardwise::pack(PairsAcross{block}, target);
+  template <bool k_along_lines, class Body>
+  static SHARDWISE_INLINE void with_reader(const Block& block, const Body& body) {
+    body(std::conditional_t<k_along_lines, PairsAlong, PairsAcross>{block});
   }
 
   static SHARDWISE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
@@ -191,5 +180,17 @@ struct PairWords {
   }
 };
 #endif
+
+// Packs a block whose columns are k, like a's, or whose rows are, like b's.
+template <class Words, bool k_is_columns = true>
+void pack(const Block& block, const RowMajor& target) {
+  if (block.matrix.transposed) {
+    Words::template with_reader<!k_is_columns>(
+        block, [&](const auto& reader) { pack_transposed(reader, target); });
+  } else {
+    Words::template with_reader<k_is_columns>(
+        block, [&](const auto& reader) { pack_lines(reader, target); });
+  }
+}
 
 }  // namespace shardwise

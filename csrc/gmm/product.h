@@ -68,7 +68,7 @@ inline void write_out(const float* sums, int64_t stride, int64_t rows, int64_t c
   });
 }
 
-// Calls body(std::integral_constant<int, count>{}), for a count in 1..kMost.
+// Calls body(std::integral_constant<int, count>{}), for a positive count. More counts as kMost.
 template <int kMost, class Body>
 SHARDWISE_INLINE void with_constant(int64_t count, const Body& body) {
   if constexpr (kMost > 1) {

@@ -1,88 +1,89 @@
-// The product of a few rows, as in decoding. Its time is that of reading b, so b is not packed:
-// it is read once, in memory order, a few lines side by side.
+// The product of a few rows, as in decoding. Packing b would take as long as using it, so it is
+// read in place and in memory order, a few lines side by side.
 #pragma once
 
 #include "pack.h"
 
 namespace shardwise {
 
-#ifndef FEW
-#define FEW 4
-#endif
-constexpr int kFewRows = FEW;
 constexpr int kStreams = 4;
+constexpr int kDotRows = kRegisters * 3 / 4 / kStreams;
+// Beyond these, packing b pays.
+constexpr int kMostDotRows = 32;
+constexpr int kMostDotColumns = 16;
+constexpr int kMostScaledRows = 4;
 
-template <class T>
-struct Streams {
-  const T* lines[kStreams];
-  const T* next[kStreams];
-  int64_t count;
-
-  // Past the last of `total` lines, the last is repeated.
-  Streams(const Matrix& b, int64_t first, int64_t total)
-      : count(std::min<int64_t>(kStreams, total - first)) {
-    for (int s = 0; s < kStreams; ++s) {
-      lines[s] = b.line<T>(std::min(first + s, total - 1));
-      next[s] = b.line<T>(std::min(first + kStreams + s, total - 1));
-    }
+// Calls body(position, vectors) along kStreams lines from `first` on, and fetches the lines that
+// follow them. Past the last line, the last is repeated.
+template <class Reader, class Body>
+SHARDWISE_INLINE void sweep(const Reader& reader, int64_t first, const Body& body) {
+  const auto place = [&](int s) { return std::min(first + s, reader.lines() - 1); };
+  const decltype(reader.line(0)) lines[kStreams] = {reader.line(place(0)), reader.line(place(1)),
+                                                    reader.line(place(2)), reader.line(place(3))};
+  const char* next[kStreams];
+  SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
+    next[s] = reader.matrix.template line<char>(place(kStreams + s));
   }
-
-  // Calls body(position, vectors) along lines of this length.
-  template <class Body>
-  SHARDWISE_INLINE void sweep(int64_t length, const Body& body) const {
-    Vec vectors[kStreams];
-    int64_t at = 0;
-    for (; at + kLanes <= length; at += kLanes) {
-      SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-        __builtin_prefetch(next[s] + at, 0, 2);
-        vectors[s] = load(lines[s] + at);
-      }
-      body(at, vectors);
-    }
-    if (at == length) return;
+  Vec vectors[kStreams];
+  const int64_t whole = reader.whole_words();
+  for (int64_t at = 0; at < whole; at += kLanes) {
     SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-      vectors[s] = load(lines[s] + at, length - at);
+      __builtin_prefetch(next[s] + at * Reader::kBytesPerWord, 0, 2);
+      vectors[s] = lines[s](at, std::true_type{});
     }
     body(at, vectors);
   }
-};
+  if (whole == reader.words()) return;
+  SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
+    vectors[s] = lines[s](whole, std::false_type{});
+  }
+  body(whole, vectors);
+}
+
+// The sum of each of four vectors' lanes.
+SHARDWISE_INLINE Quad sum_each(const Vec (&v)[kStreams]) {
+  const auto folded = [&](int i) { return fold(v[i], [](Quad a, Quad b) { return a + b; }); };
+  const auto pairs = [](Quad a, Quad b) {
+    return Quad{a[0], a[2], b[0], b[2]} + Quad{a[1], a[3], b[1], b[3]};
+  };
+  return pairs(pairs(folded(0), folded(1)), pairs(folded(2), folded(3)));
+}
 
 // b's lines run along k: each sum is a dot product.
-template <class T, int kRows>
-void add_dot_products(const Product& p, const RowMajor a, const RowMajor sums) {
-  for (int64_t column = 0; column < p.n; column += kStreams) {
-    const Streams<T> b(p.b, column, p.n);
-    Vec dots[kRows][kStreams] = {};
-    b.sweep(p.k, [&](int64_t k, const Vec(&vectors)[kStreams]) __attribute__((always_inline)) {
-      SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
-        const Vec row = load(a.at(i, k));
-        SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-          dots[i][s] = fma(row, vectors[s], dots[i][s]);
-        }
-      }
-    });
+template <class Words, int kRows, class Reader>
+__attribute__((noinline)) void add_dot_products(const Reader b, int64_t column, const RowMajor a,
+                                                const RowMajor sums) {
+  Vec dots[kRows][kStreams];
+  SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
+    SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) dots[i][s] = Vec{};
+  }
+  sweep(b, column, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
     SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
+      const Vec row = load(a.at(i, k));
       SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-        if (s < b.count) *sums.at(i, column + s) += reduce_sum(dots[i][s]);
+        dots[i][s] = Words::multiply_add(row, vectors[s], dots[i][s]);
       }
     }
+  });
+  SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
+    write(sums.at(i, column), read<Quad>(sums.at(i, column)) + sum_each(dots[i]));
   }
 }
 
 // b's lines run along n: each is scaled and added to each row of sums.
-template <class T, int kRows>
-void add_scaled_lines(const Product& p, const RowMajor a, const RowMajor sums) {
-  for (int64_t k = 0; k < p.k; k += kStreams) {
-    const Streams<T> b(p.b, k, p.k);
+template <int kRows, class Reader>
+void add_scaled_lines(const Reader b, const RowMajor a, const RowMajor sums) {
+  for (int64_t k = 0; k < b.lines(); k += kStreams) {
+    const int64_t count = b.lines() - k;
     Vec scales[kRows][kStreams];
     for (int i = 0; i < kRows; ++i) {
       for (int s = 0; s < kStreams; ++s) scales[i][s] = splat(*a.at(i, k + s));
     }
-    b.sweep(p.n, [&](int64_t j, const Vec(&vectors)[kStreams]) __attribute__((always_inline)) {
+    sweep(b, k, [&](int64_t j, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
       SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
         Vec sum = scales[i][0] * vectors[0];
         SHARDWISE_UNROLL for (int s = 1; s < kStreams; ++s) {
-          if (s < b.count) sum = fma(scales[i][s], vectors[s], sum);
+          if (s < count) sum = fma(scales[i][s], vectors[s], sum);
         }
         store(sums.at(i, j), load(sums.at(i, j)) + sum);
       }
@@ -90,24 +91,54 @@ void add_scaled_lines(const Product& p, const RowMajor a, const RowMajor sums) {
   }
 }
 
-inline void multiply_streamed(const Product& p) {
-  const int64_t a_stride = round_up(p.k, kLanes), sums_stride = round_up(p.n, kLanes);
-  const RowMajor a = {static_cast<float*>(scratch(p.m * (a_stride + sums_stride) * sizeof(float))),
-                      a_stride};
-  const RowMajor sums = {a.at(p.m, 0), sums_stride};
-  FloatWords::pack({p.a, p.m, p.k}, a);
+// Packs a, starts the sums from the addend, calls body(a, sums) and writes them out.
+template <class Words, class Body>
+void with_running_sums(const Product& p, const Body& body) {
+  const int64_t a_stride = round_up(ceil_div(p.k, Words::kPerWord), kLanes) + kLanes;
+  const int64_t sums_stride = round_up(p.n, kLanes) + kLanes;
+  float* memory = static_cast<float*>(scratch(p.m * (a_stride + sums_stride) * sizeof(float)));
+  const RowMajor a = {memory, a_stride}, sums = {a.at(p.m, 0), sums_stride};
+  pack<Words>({p.a, p.m, p.k}, a);
   if (p.addend.data) {
-    FloatWords::pack({p.addend, p.m, p.n}, sums);
+    pack<FloatWords>({p.addend, p.m, p.n}, sums);
   } else {
     std::fill_n(sums.data, p.m * sums_stride, 0.0f);
   }
-  with_dtype(p.b.dtype, [&](auto type) {
-    using T = decltype(type);
-    with_constant<kFewRows>(p.m, [&](auto rows) {
-      (p.b.transposed ? add_dot_products<T, rows> : add_scaled_lines<T, rows>)(p, a, sums);
+  body(a, sums);
+  write_out(sums.data, sums.stride, p.m, p.n, p.out);
+}
+
+template <class Words>
+void multiply_few_by_dots(const Product& p) {
+  with_running_sums<Words>(p, [&](const RowMajor& a, const RowMajor& sums) {
+    Words::template with_reader<true>({p.b, p.k, p.n}, [&](const auto& b) {
+      for (int64_t column = 0; column < p.n; column += kStreams) {
+        for (int64_t row = 0, rows; row < p.m; row += rows) {
+          rows = even_piece(p.m - row, kDotRows);
+          with_constant<kDotRows>(rows, [&](auto count) {
+            add_dot_products<Words, count>(b, column, a.from(row), sums.from(row));
+          });
+        }
+      }
     });
   });
-  write_out(sums.data, sums.stride, p.m, p.n, p.out);
+}
+
+template <class Words>
+void multiply_by_dots(const Product& p) {
+  for (int64_t row = 0, rows; row < p.m; row += rows) {
+    // With many rows and few columns, the packed rows stay in the first cache.
+    rows = p.m <= kMostDotRows ? p.m : std::min<int64_t>(p.m - row, kDotRows);
+    multiply_few_by_dots<Words>(p.part(row, rows, 0, p.n));
+  }
+}
+
+inline void multiply_by_scaling(const Product& p) {
+  with_running_sums<FloatWords>(p, [&](const RowMajor& a, const RowMajor& sums) {
+    FloatWords::with_reader<false>({p.b, p.k, p.n}, [&](const auto& b) {
+      with_constant<kMostScaledRows>(p.m, [&](auto rows) { add_scaled_lines<rows>(b, a, sums); });
+    });
+  });
 }
 
 }  // namespace shardwise

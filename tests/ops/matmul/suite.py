@@ -60,6 +60,24 @@ def random(shape, dtype=torch.float32, layout="contiguous", scale=1.0):
     return values.requires_grad_()
 
 
+def layer(tokens=9, choices=2, count=3, width=10, inner=7, dtype=torch.float32, layout=None):
+    """The ids, of which some are not ours, and the other four arguments."""
+    layout = layout or (lambda: "contiguous")
+    return torch.randint(-1, count + 1, (tokens, choices)), [
+        random((tokens, width), dtype, layout()),
+        random((tokens, choices), torch.float32, layout()),
+        random((count, 2 * inner, width), dtype, layout(), max(width, 1) ** -0.5),
+        random((count, width, inner), dtype, layout(), max(inner, 1) ** -0.5),
+    ]
+
+
+def adapters(weights, rank):
+    shapes = [
+        s for e, out, in_ in (w.shape for w in weights) for s in [(e, rank, in_), (e, out, rank)]
+    ]
+    return [random(shape, scale=0.2) for shape in shapes]
+
+
 def gmm_oracle(lhs, rhs, sizes, offset=0, existing=None):
     out = lhs.new_zeros(len(lhs), rhs.shape[2]) if existing is None else existing.clone()
     for group, weight in enumerate(rhs, offset):

@@ -9,29 +9,13 @@ from tests.ops.matmul.suite import (
     DTYPES,
     GATES,
     LAYOUTS,
+    adapters,
     assert_layers_match,
     differentiate,
     experts_oracle,
+    layer,
     random,
 )
-
-
-def layer(tokens=9, choices=2, count=3, width=10, inner=7, dtype=torch.float32, layout=None):
-    """The ids, of which some are not ours, and the other four arguments."""
-    layout = layout or (lambda: "contiguous")
-    return torch.randint(-1, count + 1, (tokens, choices)), [
-        random((tokens, width), dtype, layout()),
-        random((tokens, choices), torch.float32, layout()),
-        random((count, 2 * inner, width), dtype, layout(), max(width, 1) ** -0.5),
-        random((count, width, inner), dtype, layout(), max(inner, 1) ** -0.5),
-    ]
-
-
-def adapters(weights, rank):
-    shapes = [
-        s for e, out, in_ in (w.shape for w in weights) for s in [(e, rank, in_), (e, out, rank)]
-    ]
-    return [random(shape, scale=0.2) for shape in shapes]
 
 
 def with_lora(backend, ids):

@@ -96,8 +96,8 @@ def test_tgmm_and_its_gradients_match_fp64(backend, dtype):
 @pytest.mark.parametrize("layout", ["contiguous", "transposed"])
 @pytest.mark.parametrize(
     ("sizes", "k", "n"),
-    [([2, 0, 23, 1], 1061, 1093), ([1100, 3], 37, 150), ([40], 3, 2200)],
-    ids=["deep and wide", "tall", "shallow"],
+    [([2, 0, 23, 1, 53], 1061, 1093), ([1100, 3], 37, 150), ([40], 3, 2200), ([150, 31], 600, 9)],
+    ids=["deep and wide", "tall", "shallow", "narrow"],
 )
 def test_shapes_that_span_several_blocks(backend, set_threads, dtype, layout, sizes, k, n):
     if not backend.large:

@@ -1,0 +1,136 @@
+// The innermost kernel: one tile of the output, summed in registers.
+#pragma once
+
+#include "pack.h"
+
+namespace shardwise {
+
+// A tile's sums, one row of b and one element of a must fit in the 16 or 32 registers.
+constexpr int kTileRows = 6;
+constexpr int kTileVectors = kRegisters / 8;
+constexpr int64_t kTileColumns = kTileVectors * kLanes;
+
+constexpr int64_t kMostDepth = 512;  // In words. A tile's rows of a stay in the first cache.
+constexpr int64_t kMostColumns = 1024;
+// Rows a power of two apart would compete for a few cache sets.
+constexpr int64_t kStrideA = kMostDepth + 16;
+constexpr int64_t kStrideSums = kMostColumns + 16;
+
+constexpr int64_t kCacheLine = 64;
+constexpr int64_t kStepsPerFetch = 8;
+
+// Walks over a block in memory order, asking the cache for it.
+class Prefetcher {
+ public:
+  // Spreads the block over `calls` calls of step().
+  Prefetcher(const Block& block, int64_t calls)
+      : matrix_(block.matrix),
+        lines_(block.length > 0 ? block.line_count : 0),
+        bytes_(block.length * matrix_.element_size()),
+        per_step_(ceil_div(lines_ * (bytes_ / kCacheLine + 1), std::max<int64_t>(calls, 1))) {}
+
+  SHARDWISE_INLINE void step() {
+    uintptr_t at = at_;
+    for (int64_t i = 0; i < per_step_; ++i, at += kCacheLine) {
+      if (at >= end_) {
+        if (line_ == lines_) {
+          per_step_ = 0;
+          break;
+        }
+        at = reinterpret_cast<uintptr_t>(matrix_.line<char>(line_++));
+        end_ = at + bytes_;
+        at -= at % kCacheLine;
+      }
+      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
+    }
+    at_ = at;
+  }
+
+ private:
+  Matrix matrix_;
+  int64_t lines_, bytes_, per_step_, line_ = 0;
+  uintptr_t at_ = 0, end_ = 0;
+};
+
+// A row of tiles: where its inputs are, and where its result goes. b is packed tile after tile.
+struct Strip {
+  const float* a;
+  float* b;
+  int64_t depth, tiles;
+  const float* earlier;  // Sums to add, or null.
+  Matrix out;            // Only whole vectors are written.
+};
+
+struct AlreadyPacked {};
+
+template <int kRows, int kVectors>
+struct Tile {
+  Vec sums[kRows][kVectors];
+
+  // Calls body(sum, row, column) for each vector.
+  template <class Body>
+  SHARDWISE_INLINE void each(const Body& body) {
+    SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
+      SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) body(sums[i][j], i, j * kLanes);
+    }
+  }
+
+  // One step along k. Given a reader as `source`, b comes from it and is packed for the tiles
+  // below: those loads and stores hide behind the arithmetic.
+  template <class Words, class Source>
+  SHARDWISE_INLINE void step(const float* a, float* b, const Source& source, int64_t k,
+                             int64_t column) {
+    Vec row[kVectors];
+    SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) {
+      if constexpr (std::is_same_v<Source, AlreadyPacked>) {
+        row[j] = load(b + j * kLanes);
+      } else {
+        row[j] = source.line(k)(column + j * kLanes, std::true_type{});
+      }
+    }
+    if constexpr (!std::is_same_v<Source, AlreadyPacked>) {
+      SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) store(b + j * kLanes, row[j]);
+    }
+    each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
+      const Vec element = Vec(Bits{} + read<uint32_t>(a + i * kStrideA + k));
+      sum = Words::multiply_add(element, row[j / kLanes], sum);
+    });
+  }
+};
+
+template <class Words, int kRows, int kVectors, class Source>
+__attribute__((noinline)) void multiply_strip(const Strip& strip, const Source source,
+                                              Prefetcher& prefetcher) {
+  const float* const a = strip.a;
+  const int64_t depth = strip.depth;
+  const int64_t stride = strip.out.line_stride, size = strip.out.element_size();
+  float* b = strip.b;
+  for (int64_t column = 0; column < strip.tiles * kTileColumns; column += kTileColumns) {
+    char* const out = strip.out.data + column * size;
+    Tile<kRows, kVectors> tile;
+    tile.each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
+      sum = Vec{};
+      // Or the stores at the end would all miss at once, and stall the next tile.
+      if (j * sizeof(float) % kCacheLine == 0) __builtin_prefetch(out + i * stride + j * size);
+    });
+    for (int64_t k = 0; k < depth;) {
+      prefetcher.step();
+      for (const int64_t stop = std::min(depth, k + kStepsPerFetch); k < stop; ++k) {
+        tile.template step<Words>(a, b, source, k, column);
+        b += kTileColumns;
+      }
+    }
+    if (const float* earlier = strip.earlier) {
+      tile.each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
+        sum += load(earlier + column + i * kStrideSums + j);
+      });
+    }
+    with_dtype(strip.out.dtype, [&](auto type) SHARDWISE_INLINE_LAMBDA {
+      tile.each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
+        store(reinterpret_cast<decltype(type)*>(out + i * stride) + j, sum);
+      });
+    });
+  }
+}
+
+}  // namespace shardwise

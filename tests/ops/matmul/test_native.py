@@ -1,0 +1,90 @@
+"""Finding and choosing the compiled kernels, and living without them."""
+
+import multiprocessing
+import os
+import platform
+import warnings
+from pathlib import Path
+
+import pytest
+import torch
+
+import shardwise as sw
+from shardwise.ops import backends, dense, native
+
+built = pytest.mark.skipif(not native.instruction_sets(), reason="the CPU kernels were not built")
+
+
+def product(backend=None):
+    ones = torch.ones(2, 200, 200)
+    return sw.gmm(ones[0], ones, torch.tensor([150, 50]), backend=backend)
+
+
+@pytest.fixture
+def without_kernels(monkeypatch):
+    caches = (native._library, native.instruction_sets, backends.obstacle, backends._warn_once)
+    monkeypatch.setattr(native, "_path", lambda name: None)
+    for cache in caches:
+        cache.cache_clear()
+    yield
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_without_the_kernels_use_warns_once_and_naming_them_raises(without_kernels):
+    one = torch.ones(1, 1)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert (product() == 200).all()
+        product()
+        sw.experts(one, one.long(), one, torch.ones(1, 2, 1), one[None])
+    assert ["Install GCC or Clang" in str(warning.message) for warning in caught] == [True]
+    with pytest.raises(sw.UsageError, match="were not built"):
+        product("cpu")
+    assert not dense.is_faster("cpu", torch.float16)
+
+
+@built
+def test_the_best_instruction_set_is_the_default(monkeypatch):
+    if platform.system() != "Linux":
+        pytest.skip("reads /proc/cpuinfo")
+    monkeypatch.delenv("SHARDWISE_CPU_ISA", raising=False)
+    flags = Path("/proc/cpuinfo").read_text().split()
+    names = {"avx512_bf16": "avx512_bf16", "avx512vl": "avx512", "avx2": "avx2", "asimd": "neon"}
+    expected = (*(name for flag, name in names.items() if flag in flags), "portable")
+    assert native.instruction_sets() == expected
+    assert native.instruction_set() == expected[0]
+    assert backends.choose("gmm", None, torch.device("cpu"), torch.float32) == "cpu"
+
+
+@built
+def test_the_environment_forces_an_instruction_set(monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CPU_ISA", "portable")
+    assert native.instruction_set() == "portable"
+    monkeypatch.setenv("SHARDWISE_CPU_ISA", "mmx")
+    with pytest.raises(sw.UsageError, match=r"SHARDWISE_CPU_ISA=mmx.*portable"):
+        product()
+
+
+@built
+@pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
+def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
+    set_threads(2)
+    # Large enough for our threads. Small enough not to use torch's, which would hang.
+    ones, sizes = torch.ones(2, 150, 150), torch.tensor([100, 50])
+    sw.gmm(ones[0], ones, sizes)
+    child = multiprocessing.get_context("fork").Process(
+        target=lambda: os._exit(int((sw.gmm(ones[0], ones, sizes).numpy() != 150).any()))
+    )
+    child.start()
+    child.join(60)
+    child.kill()
+    assert child.exitcode == 0
+
+
+@built
+def test_dense_layers_use_our_kernel_where_torch_has_only_plain_loops(monkeypatch):
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
+    assert dense.is_faster("cpu", torch.bfloat16)
+    assert not dense.is_faster("cpu", torch.float32)
+    assert not dense.is_faster("cuda", torch.bfloat16)
