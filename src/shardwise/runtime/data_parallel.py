@@ -40,7 +40,7 @@ def shard_over_data(
         # FSDP2 crashes on an empty parameter. It has no value to lose in a cast.
         if not parameter.numel():
             parameter.data = parameter.data.to(compute_dtype or parameter.dtype)
-        if not parameter.numel() or (mesh.size == 1 and compute_dtype in (None, parameter.dtype)):
+        if not is_managed(parameter, mesh.size, compute_dtype):
             ignored.add(parameter)
 
     def wrap(module: nn.Module, mesh: Mesh, divisor: int) -> None:
@@ -49,7 +49,7 @@ def shard_over_data(
             mesh=device_mesh(mesh, device_type),
             mp_policy=policy,
             ignored_params=ignored,
-            shard_placement_fn=lambda parameter: _least_padded(parameter, mesh.size),
+            shard_placement_fn=lambda parameter: TorchShard(shard_dim(parameter, mesh.size)),
         )
         sharded.set_gradient_divide_factor(float(divisor))
         sharded.set_force_sum_reduction_for_comms(True)
@@ -65,6 +65,11 @@ def shard_over_data(
     wrap(model, replicas, divisor)
 
 
+def is_managed(parameter: torch.Tensor, ranks: int, compute_dtype: torch.dtype | None) -> bool:
+    """Whether FSDP2 has anything to shard or to cast."""
+    return parameter.numel() > 0 and (ranks > 1 or compute_dtype not in (None, parameter.dtype))
+
+
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:
     """The members of the outermost module lists: in a transformer, its layers."""
     for child in module.children():
@@ -75,6 +80,6 @@ def _blocks(module: nn.Module) -> Iterator[nn.Module]:
             yield from _blocks(child)
 
 
-def _least_padded(parameter: nn.Parameter, ranks: int) -> TorchShard:
+def shard_dim(parameter: torch.Tensor, ranks: int) -> int:
     """FSDP2 pads dimension 0 to the group: 8 experts on 64 ranks would take 8 times the memory."""
-    return TorchShard(next((d for d, size in enumerate(parameter.shape) if size % ranks == 0), 0))
+    return next((d for d, size in enumerate(parameter.shape) if size % ranks == 0), 0)

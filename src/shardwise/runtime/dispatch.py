@@ -3,7 +3,8 @@
 Shapes: T tokens here, K experts a token, H hidden size, N rows sent.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -13,6 +14,9 @@ from shardwise.layout import Mesh, deal
 from shardwise.runtime.collectives import all_to_all
 
 _AXES = ("ep", "etp")
+
+assumed_counts: ContextVar[Callable[[int], list[list[int]]]] = ContextVar("assumed_counts")
+"""For meta tensors, which have no values: from a rank's tokens, the rows sent and received."""
 
 
 class Dispatch:
@@ -30,7 +34,11 @@ class Dispatch:
         one_each = [1] * len(sent)
         received = all_to_all(sent, mesh, _AXES, one_each, one_each, cause="dispatch counts")
         # The layer's one read by the host: an all-to-all takes its sizes from there.
-        self._sent, self._received = torch.stack([sent, received]).tolist()
+        self._sent, self._received = (
+            assumed_counts.get()(self._tokens)
+            if sent.is_meta
+            else torch.stack([sent, received]).tolist()
+        )
         self._rows_N = wanted.nonzero_static(size=sum(self._sent))[:, 1]
 
     def send(self, x_TH: Tensor) -> Tensor:

@@ -97,6 +97,7 @@ def distribute(
     strict: bool,
     compute_dtype: torch.dtype | None = None,
     average: bool = True,
+    fsdp: bool = True,
 ) -> None:
     """`parallelize` with every choice made. `experts` has each experts module's local forward."""
     parameter = next(model.parameters(), torch.empty(0))
@@ -132,6 +133,8 @@ def distribute(
     record_layouts(model, mesh, layouts)
     if mesh.device not in (None, parameter.device.type) and not parameter.is_meta:
         model.to(mesh.device)
+    if not fsdp:
+        return
     shard_over_data(
         model,
         replicas,

@@ -19,7 +19,10 @@ from shardwise.train.stage import Stage
 
 
 def build_stage(blueprint: Blueprint, rank: int, device: torch.device) -> Stage:
-    """The stage with its parameters sharded and allocated, but not yet filled."""
+    """The stage with its parameters sharded and allocated, but not yet filled.
+
+    On the meta device, which FSDP2 refuses, they stay as FSDP2 would find them.
+    """
     stage = Stage(blueprint, rank, device)
     family, topology = blueprint.family, blueprint.topology
     if blueprint.lora:
@@ -39,6 +42,7 @@ def build_stage(blueprint: Blueprint, rank: int, device: torch.device) -> Stage:
         strict=True,
         compute_dtype=None if blueprint.compute_dtype == torch.float32 else blueprint.compute_dtype,
         average=False,
+        fsdp=device.type != "meta",
     )
     _allocate(stage, blueprint, device)
     return stage
