@@ -63,24 +63,26 @@ def narrowed(path: Path) -> Path:
     return path if hf.recognizes(path) else training.find(path) or path
 
 
-def locate(source: StrPath) -> Path:
-    """A local path, or else the local copy of a model on the Hugging Face Hub."""
+def locate(source: StrPath, only: list[str] | None = None) -> Path:
+    """A local path, or else the local copy of a Hub model, or of `only` those of its files."""
     path = Path(source).expanduser()
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long.)
         return path
     if _HUB_NAME.fullmatch(str(source)) and not path.parent.exists():
-        return _download(str(source))
+        return _download(str(source), only)
     siblings = [entry.name for entry in path.parent.glob("*")] if path.name else []
     raise UsageError(f"{source} does not exist.{did_you_mean(path.name, siblings)}")
 
 
-def _download(name: str) -> Path:
+def _download(name: str, only: list[str] | None) -> Path:
     from huggingface_hub import snapshot_download
 
     def fetch(patterns: list[str]) -> Path:
         return Path(snapshot_download(name, allow_patterns=patterns, ignore_patterns="original/*"))
 
     try:
+        if only:
+            return fetch(only)
         folder = fetch(_HUB_FILES)
         return folder if any(folder.glob("model*.safetensors")) else fetch(["pytorch_model*.bin"])
     except Exception as error:  # The Hub's client passes on those of its HTTP library too.
