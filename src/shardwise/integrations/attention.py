@@ -113,7 +113,7 @@ def _is_a_plain_band(
     q_length: int,
     kv_length: int,
     q_offset: int | Tensor = 0,
-    kv_offset: int | Tensor = 0,
+    kv_offset: int = 0,
     attention_mask: Tensor | None = None,
     allow_is_causal_skip: bool = False,
     config: Any = None,

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -46,7 +47,12 @@ def scaled_softmax(
     """
     operands = (x, mask, sink)
     if has_torch_function(operands):
-        options = {"causal": causal, "window": window, "sink": sink, "backend": backend}
+        options: dict[str, Any] = {
+            "causal": causal,
+            "window": window,
+            "sink": sink,
+            "backend": backend,
+        }
         return handle_torch_function(scaled_softmax, operands, x, mask, scale, **options)
 
     _check_scores(x, scale)
