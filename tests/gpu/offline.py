@@ -44,7 +44,11 @@ def run_gmm(dtype=torch.bfloat16, out_dtype=None, k=2048, n=1536):
     gmm.tgmm(lhs.T, grad, bounds, existing, out_dtype or dtype)
 
 
-def run_experts(dtype=torch.bfloat16, activation="silu", rank=0, transposed=False, hidden=2048):
+def run_experts(
+    dtype=torch.bfloat16, activation="silu", rank=0, transposed=False, widths=(2048, 768)
+):
+    hidden, width = widths
+
     def projection(outputs, inputs):
         weight = empty(128, outputs, inputs, dtype=dtype)
         weight = weight.mT.contiguous().mT if transposed else weight
@@ -53,7 +57,14 @@ def run_experts(dtype=torch.bfloat16, activation="silu", rank=0, transposed=Fals
 
     x, weights = empty(8192, hidden, dtype=dtype), empty(8192, 8, dtype=torch.float32)
     routing = route(empty(8192, 8, dtype=torch.int64), 128)
-    layer = (x, weights, projection(2 * 768, hidden), projection(hidden, 768), routing, activation)
+    layer = (
+        x,
+        weights,
+        projection(2 * width, hidden),
+        projection(hidden, width),
+        routing,
+        activation,
+    )
     needs = [True, True] + [not rank, bool(rank), bool(rank)] * 2
     experts.backward(*experts.forward(*layer), *layer, needs)
 
@@ -92,7 +103,9 @@ WORKLOADS = {
     "experts-lora-unaligned": partial(run_experts, rank=8),
     "experts-tf32": partial(with_tf32, run_experts),
     "experts-fp32": partial(run_experts, torch.float32),
-    "experts-unaligned": partial(run_experts, hidden=1001),
+    "experts-unaligned": partial(run_experts, widths=(1001, 777)),
+    "experts-single-column": partial(run_experts, widths=(1, 1)),
+    "experts-lora-single-column": partial(run_experts, rank=1, widths=(1, 1)),
     "softmax": partial(run_softmax, 1024),
     "softmax-causal": partial(run_softmax, 4096, mask=torch.uint8, causal=True, sink=True),
     "softmax-longest": partial(run_softmax, softmax.LONGEST_IN_REGISTERS, mask=torch.bfloat16),

@@ -57,7 +57,7 @@ A100 = Card(
 OTHER = Card(
     gmm=Tiles(128, 128, 32, warps=4, stages=3, resident=2),
     gate_backward=Tiles(128, 128, 32, warps=8, stages=4, resident=1),
-    tgmm=Tiles(128, 128, 32, warps=4, stages=3, resident=2),
+    tgmm=Tiles(128, 128, 32, warps=8, stages=4, resident=1),
 )
 # Small, so that small inputs cross tile edges and each program takes several tiles.
 _TINY = Tiles(64, 64, 32, warps=4, stages=1, resident=1, tma=True)

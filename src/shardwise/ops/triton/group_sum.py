@@ -49,10 +49,11 @@ def group_sum(
 
 @triton.jit
 def _sources(gather: tl.tensor, start: tl.tensor, term: tl.tensor, size: tl.tensor) -> tl.tensor:
-    """The operand's rows for these terms of a group's sum: from `start` on, unless gathered."""
+    """The operand's rows for these terms of a group's sum."""
+    row = start + term
     if gather is not None:
-        term = tl.load(gather + start + term, mask=term < size, other=0).to(tl.int32)
-    return term
+        row = tl.load(gather + row, mask=term < size, other=0)
+    return row
 
 
 # fmt: off
@@ -74,25 +75,25 @@ def _group_sum_kernel(
         ys, xs = y * HEIGHT + tl.arange(0, HEIGHT), x * WIDTH + tl.arange(0, WIDTH)
         start = tl.load(bounds + group)
         size = (tl.load(bounds + group + 1) - start).to(tl.int32)
-        lhs_base = lhs + start * lhs_m if lhs_gather is None else lhs
-        rhs_base = rhs + start * rhs_m if rhs_gather is None else rhs
 
-        # Gathered row numbers are fetched a step ahead. Fetched in the same step, they would take
-        # up half of the pipeline's stages.
-        lhs_next = _sources(lhs_gather, start, terms, size)
-        rhs_next = _sources(rhs_gather, start, terms, size)
+        # Row numbers are fetched a step ahead. Fetched in the same step, they would take up half
+        # of the pipeline's stages.
+        lhs_rows = _sources(lhs_gather, start, terms, size)
+        rhs_rows = _sources(rhs_gather, start, terms, size)
         tile = tl.zeros((HEIGHT, WIDTH), tl.float32)
         for step in range(tl.cdiv(size, DEPTH)):
             term = step * DEPTH + terms
-            lhs_rows = (term if lhs_gather is None else lhs_next).to(tl.int64)
-            rhs_rows = (term if rhs_gather is None else rhs_next).to(tl.int64)
+            if lhs_gather is None:
+                lhs_rows = start + term
+            if rhs_gather is None:
+                rhs_rows = start + term
             # Both sides are masked, as zero times another group's NaN is not zero.
             a_inside = (ys[:, None] < k) & (term[None, :] < size)
             b_inside = (term[:, None] < size) & (xs[None, :] < n)
-            a = tl.load(lhs_base + lhs_rows[None, :] * lhs_m + ys[:, None], a_inside, other=0.0)
-            b = tl.load(rhs_base + rhs_rows[:, None] * rhs_m + xs[None, :], b_inside, other=0.0)
-            lhs_next = _sources(lhs_gather, start, term + DEPTH, size)
-            rhs_next = _sources(rhs_gather, start, term + DEPTH, size)
+            a = tl.load(lhs + lhs_rows[None, :] * lhs_m + ys[:, None], a_inside, other=0.0)
+            b = tl.load(rhs + rhs_rows[:, None] * rhs_m + xs[None, :], b_inside, other=0.0)
+            lhs_rows = _sources(lhs_gather, start, term + DEPTH, size)
+            rhs_rows = _sources(rhs_gather, start, term + DEPTH, size)
             tile = add_product(tile, a, b, PRECISION)
 
         row = group.to(tl.int64) * k + ys[:, None]
