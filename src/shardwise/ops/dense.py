@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise import compat
-from shardwise.ops import backends
+from shardwise.ops import backends, native
 from shardwise.ops.gmm import gmm
 from shardwise.ops.operands import autocast, check_same, widen
 
@@ -40,6 +40,8 @@ def is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
     device = torch.device(device)
     if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
         return False
-    return not compat.onednn_multiplies(dtype) and not backends.obstacle(
-        "gmm", "cpu", device, dtype
-    )
+    if backends.obstacle("gmm", "cpu", device, dtype):
+        return False
+    # oneDNN takes bf16 on any CPU with AVX-512, and emulates the instructions that it lacks.
+    is_emulated = native.cpu_supports("avx512") and not native.cpu_supports("avx512_bf16")
+    return is_emulated or not compat.onednn_multiplies(dtype)

@@ -41,8 +41,11 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that were built and that this CPU can run, best first."""
     if obstacle(torch.device("cpu"), torch.float32):
         return ()
-    supports = _library("portable").shardwise_supports
-    return tuple(name for name in _BEST_FIRST if _path(name) and supports(name.encode()))
+    return tuple(name for name in _BEST_FIRST if _path(name) and cpu_supports(name))
+
+
+def cpu_supports(name: str) -> bool:
+    return bool(_library("portable").shardwise_supports(name.encode()))
 
 
 def instruction_set() -> str:

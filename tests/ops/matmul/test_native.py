@@ -88,3 +88,11 @@ def test_dense_layers_use_our_kernel_where_torch_has_only_plain_loops(monkeypatc
     assert dense.is_faster("cpu", torch.bfloat16)
     assert not dense.is_faster("cpu", torch.float32)
     assert not dense.is_faster("cuda", torch.bfloat16)
+
+
+@built
+@pytest.mark.parametrize("has_bf16", [False, True])
+def test_dense_layers_use_our_kernel_where_onednn_emulates_bf16(monkeypatch, has_bf16):
+    monkeypatch.setattr(dense.compat, "onednn_multiplies", lambda dtype: True)
+    monkeypatch.setattr(native, "cpu_supports", lambda name: has_bf16 or name == "avx512")
+    assert dense.is_faster("cpu", torch.bfloat16) != has_bf16
