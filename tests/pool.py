@@ -27,17 +27,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from shardwise.train.launch import PRELOADED, share_cores
+
 MAX_WORLD_SIZE = 8
-_PRELOAD = [
-    "torch",
-    "torch.distributed.fsdp",
-    "torch.distributed.tensor",
-    "transformers.modeling_utils",
-    "transformers.models.llama.modeling_llama",
-    "transformers.models.auto.modeling_auto",
-    "pytest",
-    "shardwise",
-]
+# A process has one fork server, which this pool and the trainer's launcher share.
+_PRELOAD = [*PRELOADED, "pytest"]
 _GRACE_SECONDS = 2
 
 
@@ -141,6 +135,7 @@ def _serve(rank, pipe, stack_file, path):
     sys.path[:] = path
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    share_cores(MAX_WORLD_SIZE)
     stack = stack_file.open("w")
     faulthandler.enable(stack)
     faulthandler.register(signal.SIGUSR1, stack, all_threads=False)

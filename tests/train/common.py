@@ -114,4 +114,5 @@ def assert_same_trajectory(out, expected, rel=1e-4):
     for name in ("step", "tokens", "lr"):
         assert column(out, name) == column(expected, name), name
     for name in ("loss", "aux_loss", "grad_norm", "eval_loss"):
-        assert column(out, name) == pytest.approx(column(expected, name), rel=rel, abs=0), name
+        ours, theirs = ([r[name] for r in metrics(run) if name in r] for run in (out, expected))
+        assert ours == pytest.approx(theirs, rel=rel, abs=0), name

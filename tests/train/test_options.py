@@ -25,7 +25,8 @@ SIZES = Sizes(5, 48, 101, 6, 3, 8, 22, experts=8, expert_width=22, top_k=2)
         ("a.yaml", "lr: 1e-4\nseq-len: 64\nsteps: 1e3\ndata: a.jsonl\nrecompute: true\nout: x\n"),
         (
             "a.toml",
-            'lr = "1e-4"\nseq_len = 64\nsteps = 1000\ndata = ["a.jsonl"]\nrecompute = true\nout = "x"',
+            'lr = "1e-4"\nseq_len = 64\nsteps = 1000\ndata = ["a.jsonl"]\nrecompute = true\n'
+            'out = "x"',
         ),
     ],
 )

@@ -152,7 +152,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shop, stopped, monkeypatch
         (folder / "rank-00000.safetensors").write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
-    with monkeypatch.context() as patch, pytest.raises(RunFailed, match="step 6.*No space left"):
+    with monkeypatch.context() as patch, pytest.raises(RunFailed, match=r"step 6.*No space left"):
         patch.setattr(saving, "write_rank", write_to_a_full_device)
         shop.train(shop.model(DENSE), stopped, save_every=1, keep=1)
     assert checkpoints(stopped) == ["step-00000004", "step-00000005"]
@@ -162,7 +162,7 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(shop, stopped, monkeypatch
 
 @pytest.mark.parametrize("layout", [{}, {"pp": 2}])
 def test_a_loss_that_is_not_finite_saves_nothing(shop, stopped, layout):
-    with pytest.raises(RunFailed, match="gave a .* of (nan|inf)"):
+    with pytest.raises(RunFailed, match=r"gave a .* of (nan|inf)"):
         shop.train(shop.model(DENSE), stopped, lr=1e30, allow_changes=True, **layout)
     assert checkpoints(stopped) == ["step-00000004", "step-00000005"]
 

@@ -4,8 +4,6 @@ from collections.abc import Iterator, Mapping
 
 import torch
 from torch import nn
-from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import Shard as TorchShard
 
 from shardwise.layout import Mesh
 from shardwise.runtime.groups import device_mesh
@@ -27,6 +25,10 @@ def shard_over_data(
     """
     if replicas.size == 1 and compute_dtype is None:
         return
+    # These take a second to import, which `import shardwise` should not.
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import Shard as TorchShard
+
     policy = MixedPrecisionPolicy(
         param_dtype=compute_dtype,
         reduce_dtype=compute_dtype and torch.float32,

@@ -3,17 +3,19 @@
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.tensor import DTensor
-from torch.distributed.tensor import Shard as TorchShard
 
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Part
 from shardwise.runtime.api import from_local
 from shardwise.runtime.groups import current_rank
 from shardwise.runtime.transport import Channel
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
 
 _ATTRIBUTE = "_shardwise_parameters"
 
@@ -134,22 +136,27 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 def gather(held: Holding, tensor: Tensor) -> Tensor:
     """A CPU copy of the whole of a parameter, or of its gradient."""
     local, layout = tensor.detach(), held.layout
-    if isinstance(local, DTensor):
+    if _is_cut_by_fsdp(local):
         local = local.full_tensor()
     if layout.mesh.size > 1:
         local = from_local(local, layout.mesh, layout.placements, layout.shape).full()
     return local.to("cpu", copy=True)
 
 
+def _is_cut_by_fsdp(tensor: Tensor) -> "TypeGuard[DTensor]":
+    from torch.distributed.tensor import DTensor
+
+    return isinstance(tensor, DTensor)
+
+
 def _plain(tensor: Tensor) -> Tensor:
-    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+    return tensor.to_local() if _is_cut_by_fsdp(tensor) else tensor
 
 
 def _after_fsdp(part: Part, parameter: Tensor) -> Part:
     """FSDP2 cuts as `torch.chunk` does: equal lengths, and the last ranks go short."""
-    if not isinstance(parameter, DTensor):
+    if not _is_cut_by_fsdp(parameter):
         return part
-    (placement,) = parameter.placements
-    assert isinstance(placement, TorchShard)
+    placement: Any = parameter.placements[0]
     length = math.ceil(parameter.shape[placement.dim] / parameter.device_mesh.size())
     return part.narrow(placement.dim, parameter.device_mesh.get_local_rank() * length, length)

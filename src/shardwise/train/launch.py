@@ -27,13 +27,19 @@ import torch
 import torch.distributed as dist
 
 from shardwise.errors import UsageError
+from shardwise.families import FAMILIES
 from shardwise.train.faults import RunFailed
 from shardwise.train.stopping import STOP_SIGNALS, handling_stop_signals
 
 T = TypeVar("T")
 
 # Workers fork from one process that has imported these, so the import is paid for once.
-_PRELOADED = ["shardwise.train.loop", "transformers.models.llama.modeling_llama"]
+PRELOADED = [
+    "shardwise.train.loop",
+    "torch.distributed.fsdp",
+    "transformers.models.auto.modeling_auto",
+    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+]
 # A killed rank's exit is seen a moment after its peers report their broken connections.
 _SETTLE_SECONDS = 0.5
 
@@ -61,9 +67,20 @@ def join_group(device_type: str, local_rank: int, timeout: float, **rendezvous: 
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
 
 
+def share_cores(ranks: int) -> None:
+    """Call before joining a group, since gloo's threads inherit the policy.
+
+    With no core to spare, gloo's reader thread preempts the thread whose lock it needs, and spins.
+    A batch thread waits its turn instead.
+    """
+    if sys.platform == "linux" and ranks >= len(os.sched_getaffinity(0)):
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
 def warm_up() -> None:
     """Starts the workers' imports in the background. No worker starts."""
-    multiprocessing.set_forkserver_preload(_PRELOADED)
+    multiprocessing.set_forkserver_preload(PRELOADED)
     # A signal sent to the whole process group must reach only processes that can save. Helpers
     # inherit the mask, and workers lift it once their handlers are in place.
     for helper in (resource_tracker, forkserver):
@@ -163,6 +180,7 @@ def _work(
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
+    share_cores(world_size)
     try:
         shared = dist.FileStore(str(store), world_size)
         join_group(device_type, rank, timeout, store=shared, rank=rank, world_size=world_size)
