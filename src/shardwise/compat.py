@@ -4,6 +4,7 @@ import hashlib
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
 def new_group_among(ranks: tuple[int, ...]) -> torch.distributed.ProcessGroup:
@@ -105,3 +106,9 @@ def in_backward() -> bool:
 def in_kernel() -> bool:
     """Whether the caller is below autograd: a kernel written in Python, or a TorchDispatchMode."""
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
+
+
+def flash_attention(*operands: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
+    """The fused kernel by name, which on meta tensors saves what it would on a device."""
+    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+    return op(*operands, is_causal=mask is None, attn_mask=mask)[0]

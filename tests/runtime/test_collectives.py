@@ -1,4 +1,7 @@
+import os
 import time
+from datetime import timedelta
+from unittest import mock
 
 import pytest
 import torch
@@ -67,6 +70,55 @@ def test_a_lone_process():
     assert not dist.is_initialized()
     with pytest.raises(sw.UsageError, match="torchrun --nproc-per-node 2"):
         current_rank(sw.Mesh(tp=2))
+
+
+def _with_a_fake_group():
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    dist.destroy_process_group()
+    dist.init_process_group("fake", store=FakeStore(), rank=5, world_size=8)
+    try:
+        mesh = sw.Mesh(dp=2, tp=4)
+        x = sw.shard_tensor(torch.empty(5, 2, device="meta"), mesh, [sw.Replicate(), sw.Shard(0)])
+        groups = device_mesh(mesh, "cpu").get_all_groups()
+        return x.local().shape, x.full().shape, list(map(dist.get_process_group_ranks, groups))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_one_process_can_play_any_rank():
+    assert run(1, _with_a_fake_group) == [((1, 2), (5, 2), [[1, 5], [4, 5, 6, 7]])]
+
+
+def _joins_as_under_torchrun(port):
+    rank = str(dist.get_rank())
+    dist.destroy_process_group()
+    launcher = {"RANK": rank, "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+    with mock.patch.dict(os.environ, launcher, TORCHELASTIC_USE_AGENT_STORE="True"):
+        total = sw.shard_tensor(torch.arange(3), sw.Mesh(tp=2), [sw.Shard(0)]).sum().item()
+    dist.destroy_process_group()
+    return total
+
+
+def test_the_launchers_group_is_joined_on_first_use():
+    agent = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    assert run(2, _joins_as_under_torchrun, str(agent.port)) == [3, 3]
+
+
+def _waits_for_a_rank_that_never_comes(store):
+    rank = dist.get_rank()
+    dist.destroy_process_group()
+    dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=2)
+    dist.barrier()
+    dist.distributed_c10d._set_pg_timeout(timedelta(seconds=1))
+    if rank == 0:
+        with pytest.raises(RuntimeError, match=r"(?i)timeout|timed out"):
+            process_group(sw.Mesh(tp=2, ranks=[1, 0]))
+    dist.destroy_process_group()
+
+
+def test_new_groups_take_the_default_groups_timeout(tmp_path):
+    run(2, _waits_for_a_rank_that_never_comes, tmp_path / "store", timeout=60)
 
 
 def _one_fails_and_one_waits():

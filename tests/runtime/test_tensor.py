@@ -191,6 +191,13 @@ def a_declared_rule_gives_values_and_gradients():
     assert_close(*(torch.autograd.grad(peaks(each)[0].sum(), each) for each in (x, full)))
 
 
+def a_declared_function_may_write_to_an_operand_that_had_to_move():
+    total, x = torch.ones(3), sw.shard_tensor(torch.arange(3.0), MESH, [Shard(0)])
+    accumulate = sw.declare_rule("i, i -> i")(lambda total, x: total.add_(x))
+    accumulate(total, x).mul_(2)
+    assert total.tolist() == [2, 4, 6]
+
+
 def a_custom_function_with_no_rule_is_refused_in_backward():
     out = _Project.apply(pair(2, 2, placement=Shard(0))[1], torch.randn(2, 2))
     with pytest.raises(sw.UsageError, match="declare_rule"):
@@ -221,6 +228,7 @@ def a_rule_for_one_of_torchs_functions():
         from_local_finds_uneven_shapes_and_refuses_wrong_ones,
         an_op_with_no_rule_warns_once_or_raises,
         a_declared_rule_gives_values_and_gradients,
+        a_declared_function_may_write_to_an_operand_that_had_to_move,
         a_custom_function_with_no_rule_is_refused_in_backward,
         a_rule_for_one_of_torchs_functions,
     ],

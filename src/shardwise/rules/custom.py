@@ -67,7 +67,7 @@ def declare_rule(
         extremes = [factor for factor in parser.factors.values() if factor.reduce in ("max", "min")]
         hook = functools.partial(_with_extremes, extremes, outputs) if extremes else None
         named = dict(zip(operands, dims, strict=True))
-        return Declaration(named, outputs, groups, random=random, local=hook)
+        return Declaration(named, outputs, groups, unchecked=True, random=random, local=hook)
 
     def decorate(function: Op) -> Op:
         @functools.wraps(function)

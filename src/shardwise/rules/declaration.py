@@ -55,6 +55,8 @@ class Declaration:
     unread: Sequence[Any] = ()
     """Operands whose values do not matter, which are therefore never reduced."""
     writes: Tensor | None = None
+    unchecked: bool = False
+    """Nothing is known of its side effects: it may write, or return views of, any operand."""
     view: bool = False
     """The outputs may share memory with the first operand."""
     must_copy: Callable[[Tensor], bool] | None = None

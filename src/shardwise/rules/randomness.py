@@ -43,6 +43,7 @@ def _multinomial(op: Op, input: Tensor, num_samples: int, *args: Any, **kwargs: 
 
 @declares(
     "binomial dropout1d dropout2d dropout3d feature_alpha_dropout feature_dropout gumbel_softmax",
+    "fractional_max_pool2d_with_indices fractional_max_pool3d_with_indices",
     "fractional_max_pool2d fractional_max_pool3d multi_head_attention_forward native_dropout",
     "_sample_dirichlet _standard_gamma",
     torch.alpha_dropout,

@@ -30,10 +30,10 @@ def rearranges(input: Tensor, dims: Dims, *outputs: Dims, **more: Any) -> Declar
     return Declaration({input: dims}, outputs, linear=[[input]], copies=True, **more)
 
 
-def common_factors(
-    source: Sequence[int], target: Sequence[int]
-) -> tuple[list[tuple[Factor, ...]], list[tuple[Factor, ...]]]:
+def common_factors(source: Sequence[int], target: Sequence[int]) -> tuple[Dims, Dims]:
     """Two shapes of equal size as products of shared factors: [6, 4] and [3, 8] share 3, 2, 4."""
+    if 0 in source:
+        return whole(source), whole(target)
     sides = _Factorizer(source), _Factorizer(target)
     while not (sides[0].done and sides[1].done):
         waiting = [side for side in sides if not side.done]
@@ -83,12 +83,7 @@ def _reshape(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Declaration | 
     if result.dtype != input.dtype:
         same_size = result.shape == input.shape
         return replace(elementwise(op, input), view=True) if same_size else None
-    source: Dims
-    target: Dims
-    if input.numel():
-        source, target = common_factors(input.shape, result.shape)
-    else:
-        source, target = whole(input.shape), whole(result.shape)
+    source, target = common_factors(input.shape, result.shape)
     merged = [
         [index for index, dim in enumerate(source) if _overlap(dim, wanted)] for wanted in target
     ]

@@ -126,6 +126,8 @@ def _may_be_kept(x: Tensor) -> bool:
 
 def _own(plan: Plan, out: Tensor, parts: Sequence[Tensor], operands: Sequence[Tensor]) -> Tensor:
     """An op may return what it was handed. The caller must then get its operand, or a copy."""
+    if plan.declaration.must_copy and plan.split_axes and out is operands[0]:
+        return plain(out)  # another rank may have copied, and all must agree on what is new
     for index, (part, operand) in enumerate(zip(parts, operands, strict=True)):
         if out is not part or part is operand:
             continue

@@ -93,7 +93,8 @@ def _start(mesh: Mesh) -> None:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
         dist.init_process_group(backend)
     elif mesh.ranks == (0,):
-        dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+        store = dist.HashStore()  # type: ignore[attr-defined]
+        dist.init_process_group(backend, store=store, rank=0, world_size=1)
     else:
         raise UsageError(
             f"{mesh} needs {max(mesh.ranks) + 1} processes, but this one runs alone. Start the "

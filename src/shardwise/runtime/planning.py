@@ -1,6 +1,7 @@
 """From a call's layouts to what this rank must do. Plans are cached, so none of this is hot."""
 
-from collections.abc import Mapping, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +11,14 @@ from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh
 from shardwise.rules import Rule, find_rule, operands_of
 from shardwise.rules.declaration import REPLICATED, Declaration
+from shardwise.rules.inference import Assignment
 from shardwise.rules.registry import Op, is_torch, name_of
 from shardwise.runtime.moves import Move
 from shardwise.runtime.site import Geometry
 from shardwise.runtime.tensor import ShardedTensor, Sharding
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class Plan:
     name: str
     mesh: Mesh
@@ -24,7 +26,7 @@ class Plan:
     declaration: Declaration
     moves: tuple[Move | None, ...]
     mirrored: frozenset[int]
-    """The operands that the op may write or return views of."""
+    """The operands that the op may write or return views of: if moved, they need a Mirror."""
     outputs: tuple[Sharding, ...] | None
     """None: replicated, whatever their shapes."""
     geometry: Geometry | None
@@ -35,8 +37,12 @@ class Plan:
     """The operands that the op may write."""
     opaque: bool
     """The op may keep its operands for Python code in its backward pass, so they go untagged."""
-    direct: bool
-    """Nothing to do but call the op and tag what it returns."""
+
+    @functools.cached_property
+    def direct(self) -> bool:
+        """Nothing to do but call the op and tag what it returns."""
+        special = self.declaration.random or self.declaration.must_copy or self.geometry
+        return not (special or self.opaque or self.written or any(self.moves))
 
 
 def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
@@ -49,46 +55,38 @@ def make_plan(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Plan:
     found = _rule(op, args, kwargs, replicated)
     rule = found or Rule(name, REPLICATED, operands)
     declaration = rule.declaration
-    weights = [
-        i for i, x in enumerate(operands) if isinstance(x, ShardedTensor) and x._sharding.is_weight
-    ]
+    weights = [index for index, operand in enumerate(operands) if _is_weight(operand)]
     assignment = rule.assign(mesh, given, weights)
-    moves = [
-        Move.between(source, target, rank, name, assignment.gradient(target))
-        for source, target in zip(given, rule.inputs(assignment, given), strict=True)
-    ]
-    unread = rule.signature.unread
-    needed = tuple(
-        move if move.copies or (move.needed and index not in unread) else None
-        for index, move in enumerate(moves)
-    )
-    written = rule.written if found else frozenset(range(len(operands)))
     is_weight = len(weights) == len(operands)
     outputs = tuple(Sharding.of(layout, rank, is_weight) for layout in rule.outputs(assignment))
-    hooked = declaration.local is not None and not replicated
-    opaque = not is_torch(op) or declaration.outputs is None
-    special = (
-        hooked
-        or opaque
-        or declaration.random
-        or declaration.must_copy
-        or declaration.writes is not None
-    )
+    trusted = found is not None and not declaration.unchecked
     return Plan(
         name=name,
         mesh=mesh,
         rank=rank,
         declaration=declaration,
-        moves=needed,
+        moves=tuple(_moves(rule, assignment, given, rank)),
         mirrored=_mirrored(rule),
+        written=rule.written if trusted else frozenset(range(len(operands))),
         outputs=None if declaration.outputs is None else outputs,
-        geometry=Geometry(rule, assignment, rank) if hooked else None,
+        geometry=Geometry(rule, assignment, rank) if declaration.local and not replicated else None,
         split_axes=tuple(sorted(assignment.splits)),
         lacks_rule=found is None and not replicated,
-        written=written,
-        opaque=opaque,
-        direct=not (special or any(needed)),
+        opaque=not is_torch(op) or declaration.outputs is None,
     )
+
+
+def _moves(
+    rule: Rule, assignment: Assignment, given: Sequence[Layout], rank: int
+) -> Iterator[Move | None]:
+    for index, target in enumerate(rule.inputs(assignment, given)):
+        move = Move.between(given[index], target, rank, rule.name, assignment.gradient(target))
+        has_gradient = index not in rule.signature.unread
+        yield move if move.copies or (move.needed and has_gradient) else None
+
+
+def _is_weight(operand: Tensor) -> bool:
+    return isinstance(operand, ShardedTensor) and operand._sharding.is_weight
 
 
 def _rule(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], replicated: bool) -> Rule | None:
@@ -101,7 +99,7 @@ def _rule(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], replicated: bo
 
 
 def _mirrored(rule: Rule) -> frozenset[int]:
-    if rule.declaration.outputs is None:
+    if rule.declaration.outputs is None or rule.declaration.unchecked:
         return frozenset(range(len(rule.operands)))
     return rule.written | {0} if rule.declaration.view else rule.written
 

@@ -24,7 +24,7 @@ class Geometry:
     def of(self, dim: Dim) -> tuple[tuple[int, ...], tuple[range, ...], int]:
         """The axes that split a dimension, this rank's indices, and how many they are."""
         if dim not in self._known:
-            spans = (range(size_of(dim)),) if size_of(dim) else ()
+            spans: tuple[range, ...] = (range(size_of(dim)),) if size_of(dim) else ()
             if axes := self.assignment.axes_of(dim):
                 spans = cuts.share(
                     self.assignment.segments_of(dim), axes, self.mesh, self._coordinate

@@ -125,8 +125,8 @@ class Channel:
         out = x.new_empty(sum(receive), *x.shape[1:])
         if not x.is_meta:
             row = math.prod(x.shape[1:]) * x.itemsize
-            splits = [[rows * row for rows in counts] for counts in (receive, send)]
-            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), *splits, group=self._group())
+            incoming, outgoing = ([rows * row for rows in counts] for counts in (receive, send))
+            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), incoming, outgoing, self._group())
         return out
 
     def swap(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:

@@ -1,0 +1,18 @@
+import re
+from pathlib import Path
+
+from tests.pool import run
+
+PAGE = Path(__file__).parents[2] / "docs" / "sharding.md"
+
+
+def _run_in_order(blocks):
+    names = {}
+    for block in blocks:
+        exec(block, names)
+
+
+def test_the_examples_of_the_manual_run():
+    blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
+    assert blocks
+    run(2, _run_in_order, blocks)
