@@ -67,7 +67,7 @@ def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | 
 def _launch(
     kernel: triton.JITFunction,
     result: Tensor,
-    arguments: tuple[Tensor | int | None, ...],
+    arguments: tuple[object, ...],
     scale: float,
     first: int,
     last: int,

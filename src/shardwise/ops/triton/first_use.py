@@ -83,8 +83,8 @@ def _unsupported(device: torch.device) -> str | None:
 def _agree(found: Tensor, want: Tensor, dtype: torch.dtype) -> bool:
     """Element by element, to a few roundings of the largest. NaN agrees with nothing."""
     # torch's matmul precision can coarsen the kernels, and on some CPUs the reference too.
-    precisions = {cards.precision(dtype), torch.backends.mkldnn.matmul.fp32_precision}
-    rounding = torch.bfloat16 if precisions & {"tf32", "bf16"} else dtype
+    on_cpu = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
+    rounding = torch.bfloat16 if {cards.precision(dtype), on_cpu} & {"tf32", "bf16"} else dtype
     bound = max(4 * torch.finfo(rounding).eps, 1e-4) * want.float().abs().max()
     return bool(((found.float() - want.float()).abs() <= bound).all())
 
