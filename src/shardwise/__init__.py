@@ -13,6 +13,7 @@ from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
+from shardwise.plan.completion import complete_table
 from shardwise.rules import declare_rule, rule_for
 from shardwise.runtime.api import from_local, reshard, shard_tensor
 from shardwise.runtime.dtensor import from_dtensor
@@ -34,6 +35,7 @@ __all__ = [
     "ShardedTensor",
     "UsageError",
     "clip_grad_norm_",
+    "complete_table",
     "convert_checkpoint",
     "declare_rule",
     "experts",

@@ -112,3 +112,7 @@ def flash_attention(*operands: torch.Tensor, mask: torch.Tensor | None) -> torch
     """The fused kernel by name, which on meta tensors saves what it would on a device."""
     op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
     return op(*operands, is_causal=mask is None, attn_mask=mask)[0]
+
+
+without_dispatch_modes = torch._C._DisableTorchDispatch
+"""A context whose ops no TorchDispatchMode sees."""

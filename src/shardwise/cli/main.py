@@ -6,10 +6,12 @@ from typing import Annotated
 
 import typer
 
+from shardwise.cli.check import check
 from shardwise.cli.data import data
 from shardwise.cli.diff import diff
 from shardwise.cli.inspect import inspect
 from shardwise.cli.nemo_flags import WithNemoFlags
+from shardwise.cli.plan import plan
 from shardwise.cli.reshard import reshard
 from shardwise.cli.train import train
 from shardwise.errors import UsageError
@@ -21,6 +23,8 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(plan)
+app.command()(check)
 app.command()(data)
 app.command(cls=WithNemoFlags)(reshard)
 app.command()(inspect)

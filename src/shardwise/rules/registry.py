@@ -10,6 +10,7 @@ import numpy
 import torch
 from torch import Tensor
 
+from shardwise import compat
 from shardwise.errors import UsageError
 from shardwise.rules.declaration import Declaration
 from shardwise.rules.factors import shape_of
@@ -90,6 +91,12 @@ def find_rule(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Rule | 
     """The rule of a call, or None if there is none. Only shapes and dtypes are read."""
     if op not in _declarers:
         return None
+    # The stand-ins are no part of the user's program, so whoever counts its ops must not see them.
+    with compat.without_dispatch_modes():
+        return _declared(op, args, kwargs)
+
+
+def _declared(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Rule | None:
     declarer, signature = _declarers[op]
     args, kwargs = map_tensors(_stand_in, (tuple(args), dict(kwargs)))
     operands = operands_of(args, kwargs)

@@ -1,0 +1,36 @@
+"""`shardwise check`."""
+
+import sys
+from typing import Any
+
+import typer
+
+from shardwise.cli.options import with_options
+from shardwise.cli.train import ConfigFile, merged_options
+from shardwise.data import DataOptions
+from shardwise.train.faults import RunFailed
+from shardwise.train.options import TrainOptions
+
+
+@with_options(TrainOptions, DataOptions)
+def check(config: ConfigFile = None, **given: Any) -> None:
+    """Rehearse a layout on the CPU with a shrunken model. Exits with 1 if a gradient is wrong."""
+    options, data_options = merged_options(config, given)
+    # Imported here, so that the other commands start without the trainer.
+    from shardwise.plan.check import describe, rehearse, report
+    from shardwise.plan.configs import load_config
+    from shardwise.plan.shrink import shrink
+    from shardwise.train.blueprint import Blueprint
+
+    full_size = Blueprint.of(load_config(options.model), options, data_options.seq_len)
+    blueprint = shrink(full_size)
+    if (dp := blueprint.topology.dp) != full_size.topology.dp:
+        print(f"dp is lowered from {full_size.topology.dp} to {dp}: further ranks do the same.")
+    print(describe(blueprint), flush=True)
+    try:
+        verdict = rehearse(blueprint)
+    except RunFailed as failure:
+        print(f"error: {failure}", file=sys.stderr)
+        raise typer.Exit(1) from None
+    print("\n".join(report(verdict)))
+    raise typer.Exit(0 if verdict.passed else 1)

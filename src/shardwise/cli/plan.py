@@ -1,0 +1,58 @@
+"""`shardwise plan`."""
+
+import json
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli.config_file import read_options
+from shardwise.cli.options import pick, with_options
+from shardwise.cli.train import ConfigFile, merged_options
+from shardwise.data import DataOptions
+from shardwise.errors import UsageError
+from shardwise.plan.machine import Machine
+from shardwise.train.options import TrainOptions, flag
+
+
+@with_options(Machine, TrainOptions, DataOptions)
+def plan(
+    config: ConfigFile = None,
+    top: Annotated[int, typer.Option(help="How many layouts to list.")] = 5,
+    explain: Annotated[
+        bool, typer.Option("--explain", help="Show one layer's ops under the best layout.")
+    ] = False,
+    as_json: Annotated[bool, typer.Option("--json", help="Print the plan as JSON.")] = False,
+    **given: Any,
+) -> None:
+    """List the layouts that fit, best first. Of train's options, those that you give are kept."""
+    if "devices" not in given:
+        raise UsageError("--devices is missing. Say how many to plan for, as in --devices 8.")
+    if top < 1:
+        raise UsageError(f"--top {top} must be at least 1.")
+    machine = pick(Machine, given)
+    for_train = {name: value for name, value in given.items() if name not in vars(machine)}
+    options, data_options = merged_options(config, for_train)
+    in_file = read_options(config, TrainOptions, DataOptions) if config else {}
+    # Imported here, so that the other commands start without the trainer.
+    from shardwise.plan.configs import load_config
+    from shardwise.plan.report import render
+    from shardwise.plan.search import Request
+    from shardwise.plan.summary import make_plan
+
+    request = Request(options, data_options.seq_len, machine, frozenset([*in_file, *for_train]))
+    words = _words(config, for_train)
+    result = make_plan(load_config(options.model), request, top=top, explained=explain, words=words)
+    print(json.dumps(result, indent=2) if as_json else render(result))
+    raise typer.Exit(0 if result["layouts"] else 1)
+
+
+def _words(config: Path | None, given: dict[str, Any]) -> list[str]:
+    words = [str(config)] if config else []
+    for name, value in given.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+            continue
+        for item in value if isinstance(value, tuple) else [value]:
+            words += [flag(name), str(item)]
+    return words

@@ -1,0 +1,1 @@
+"""Knowing before a run: layout search, completion from a few marks, and a rehearsal."""

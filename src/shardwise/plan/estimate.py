@@ -1,0 +1,110 @@
+"""The cost model: from the replayed stages of a layout to its memory, traffic and time."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+
+from shardwise.plan.fsdp import Memory
+from shardwise.plan.machine import Machine, bytes_sent
+from shardwise.plan.replay import StageStep, replay_stages
+from shardwise.plan.trace import Trace
+from shardwise.runtime.transport import Collective
+from shardwise.train.blueprint import Blueprint
+from shardwise.train.topology import Topology
+
+AXES = ("dp", "tp", "ep", "etp", "expert_dp", "pp", "all")
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Of one step, under one assumption about routing."""
+
+    blueprint: Blueprint
+    rank: int
+    """The fullest."""
+    memory: Memory
+    collectives: Counter[Collective]
+    """Of the fullest rank."""
+    traffic: dict[str, float]
+    """By mesh axis, the most bytes that any rank sends."""
+    bubble: float
+    """The share of the pipeline's time in which its slowest stage waits."""
+    imbalance: float
+    """The busiest rank's FLOPs, over an equal share of what one device would need."""
+    times: dict[str, float]
+    """Seconds of the slowest stage, by what it spends them on."""
+
+    @property
+    def seconds(self) -> float:
+        return sum(self.times.values())
+
+
+def estimate(blueprint: Blueprint, trace: Trace, machine: Machine, row_flops: float) -> Estimate:
+    """`row_flops` is what one row costs a single device."""
+    topology, stages = blueprint.topology, replay_stages(blueprint, trace)
+    count, group = topology.micro_batches, topology.dp * topology.tp
+    fullest = max(range(topology.pp), key=lambda index: stages[index].memory.total)
+    distinct = {id(stage): stage for stage in stages}
+    paces = {key: _micro_batch_times(blueprint, stage, machine) for key, stage in distinct.items()}
+    slowest = max(paces, key=lambda key: sum(paces[key].values()))
+    times = {cause: count * seconds for cause, seconds in paces[slowest].items()}
+    # The slowest stage works all the time but while one micro-batch passes the others.
+    busy = sum(times.values())
+    times["bubble"] = sum(sum(paces[id(stage)].values()) for stage in stages) - busy / count
+    bubble = times["bubble"] / (busy + times["bubble"])
+    for axis, seconds in _exposed_times(topology, distinct[slowest], machine, times).items():
+        times[axis] = times.get(axis, 0.0) + seconds
+    fair_share = blueprint.options.batch * row_flops / (group * topology.pp)
+    return Estimate(
+        blueprint=blueprint,
+        rank=fullest * group,
+        memory=stages[fullest].memory,
+        collectives=stages[fullest].collectives(count),
+        traffic=_traffic([stage.collectives(count) for stage in distinct.values()]),
+        bubble=max(bubble, 0.0),
+        imbalance=count * max(stage.flops for stage in stages) / fair_share,
+        times=times,
+    )
+
+
+def axis_of(collective: Collective) -> str:
+    """Dispatch runs over ep and etp together, and counts as ep."""
+    return "all" if len(collective.axes) > 2 else collective.axes[0]
+
+
+def _traffic(ranks: list[Counter[Collective]]) -> dict[str, float]:
+    def sent(collectives: Counter[Collective], axis: str) -> float:
+        return sum(n * bytes_sent(c) for c, n in collectives.items() if axis_of(c) == axis)
+
+    return {axis: most for axis in AXES if (most := max(sent(rank, axis) for rank in ranks))}
+
+
+def _micro_batch_times(
+    blueprint: Blueprint, stage: StageStep, machine: Machine
+) -> dict[str, float]:
+    compute = stage.flops / machine.flops_per_second(blueprint.options.dtype)
+    return {"compute": compute, **_times(blueprint.topology, stage.each_micro_batch, machine)}
+
+
+def _exposed_times(
+    topology: Topology, stage: StageStep, machine: Machine, times: dict[str, float]
+) -> dict[str, float]:
+    """FSDP2's collectives, less what hides behind compute, and those that close the step."""
+    fsdp, exposed = _times(topology, stage.fsdp, machine), _times(topology, stage.closing, machine)
+    for axis, seconds in fsdp.items():
+        exposed[axis] += seconds * (1 - min(machine.overlap, times["compute"] / sum(fsdp.values())))
+    return exposed
+
+
+def _times(
+    topology: Topology, collectives: Counter[Collective], machine: Machine
+) -> defaultdict[str, float]:
+    strides = {
+        "pp": topology.dp * topology.tp,
+        "dp": topology.tp,
+        "expert_dp": topology.ep * topology.etp,
+    }
+    times: defaultdict[str, float] = defaultdict(float)
+    for collective, count in collectives.items():
+        stride = strides.get(collective.axes[-1], 1)
+        times[axis_of(collective)] += count * machine.seconds(collective, stride)
+    return times

@@ -1,0 +1,166 @@
+"""Counts the bytes and FLOPs of ops on meta tensors, as the kernels of a device would run them."""
+
+import functools
+import math
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
+
+from shardwise import compat
+from shardwise.layout import Replicate
+from shardwise.ops.experts import layer
+from shardwise.ops.experts.routing import Routing
+from shardwise.ops.experts.steps import Steps
+from shardwise.rules import operands_of, rule_for
+from shardwise.runtime.api import from_local
+from shardwise.runtime.tensor import ShardedTensor
+
+_MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
+
+
+@dataclass(frozen=True, slots=True)
+class Span:
+    """What a stretch of ops did to the bytes in use, counted from its start."""
+
+    peak: int
+    net: int
+
+
+class Meter(compat.TorchDispatchMode):
+    """`slots` is how many pairs of a token and an expert each call of the experts computes."""
+
+    def __init__(self, slots: float) -> None:
+        super().__init__()
+        self.flops, self._slots = 0.0, slots
+        self._peak = self._net = 0
+        self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def lap(self) -> Span:
+        """Since the last lap."""
+        span, self._peak, self._net = Span(self._peak, self._net), 0, 0
+        return span
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with compat.as_local_tensors():
+            name, kwargs = func.name(), kwargs or {}
+            if name in _EXPERTS:
+                with self:
+                    return _EXPERTS[name](_ShapeSteps(self, self._slots), *args)
+            result = func(*args, **kwargs)
+            if not func.is_view:
+                self.flops += self._flops(name, args, kwargs)
+                self._count(operands_of([result], {}), operands_of(args, kwargs))
+            return result
+
+    def _count(self, results: list[Tensor], operands: list[Tensor]) -> None:
+        shared = {id(x.untyped_storage()) for x in operands}
+        for storage in (x.untyped_storage() for x in results if x.is_meta):
+            key, size = id(storage), storage.nbytes()
+            if key not in shared and key not in self._live:
+                self._live[key] = weakref.ref(storage, functools.partial(self._release, key, size))
+                self._net += size
+                self._peak = max(self._peak, self._net)
+
+    def _release(self, key: int, size: int, _storage: object) -> None:
+        del self._live[key]
+        self._net -= size
+
+    def _flops(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+        if name in _MATMULS:
+            return 2 * args[-2].numel() * args[-1].shape[-1]
+        if name == "shardwise::gmm":
+            return 2 * len(args[0]) * math.prod(args[1].shape[1:])
+        if "flash_attention" in name:
+            is_backward = name.endswith("backward")
+            query, key = args[is_backward : is_backward + 2]
+            visible = 0.5 if kwargs.get("attn_mask") is None else 1
+            # Two products forward. Backward, four and the first of them again.
+            return 2 * query.numel() * key.shape[-2] * visible * (5 if is_backward else 2)
+        return 0
+
+
+class _ShapeSteps(Steps):
+    """Allocates what the compiled kernels do, so that the layer's temporaries are seen."""
+
+    def __init__(self, meter: Meter, slots: float) -> None:
+        self._meter, self._slots = meter, slots
+
+    def gmm(
+        self,
+        lhs: Tensor,
+        lhs_rows: Tensor | None,
+        rhs: Tensor,
+        bounds: Tensor,
+        add_to: Tensor | None = None,
+    ) -> Tensor:
+        self._meter.flops += 2 * self._slots * rhs.shape[1] * rhs.shape[2]
+        rows = len(lhs if lhs_rows is None else lhs_rows)
+        return lhs.new_empty(rows, rhs.shape[2]) if add_to is None else add_to
+
+    def tgmm(
+        self,
+        lhs: Tensor,
+        lhs_rows: Tensor | None,
+        rhs: Tensor,
+        rhs_rows: Tensor | None,
+        bounds: Tensor,
+    ) -> Tensor:
+        self._meter.flops += 2 * self._slots * lhs.shape[1] * rhs.shape[1]
+        return lhs.new_empty(len(bounds) - 1, lhs.shape[1], rhs.shape[1])
+
+    def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
+        return preactivation.new_empty(len(preactivation), preactivation.shape[1] // 2)
+
+    def gate_backward(
+        self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        return grad, torch.empty_like(preactivation), torch.empty_like(weights)
+
+    def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
+        return values.new_empty(len(rows), values.shape[1])
+
+
+def _projections(factors: Sequence[Any]) -> tuple[layer.Projection, layer.Projection]:
+    return layer.Projection(*factors[:3]), layer.Projection(*factors[3:6])
+
+
+def _experts(steps: Steps, x: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    return layer.forward(steps, x, weights, *_projections(rest), Routing(*rest[6:10]), "")
+
+
+def _experts_backward(steps: Steps, operands: Any, needs: Any, *rest: Any) -> list[Tensor]:
+    (x, weights, *factors), (grad, preactivation, routing, *_) = operands, rest
+    grads = layer.backward(
+        steps, grad, preactivation, x, weights, *_projections(factors), Routing(*routing), "", needs
+    )
+    return [grad for grad in grads if grad is not None]
+
+
+_EXPERTS: dict[str, Callable[..., Any]] = {
+    "shardwise::experts": _experts,
+    "shardwise::experts_backward": _experts_backward,
+}
+
+
+class FusedAttention(TorchFunctionMode):
+    """On meta tensors torch would attend by plain matmuls, and keep S x S scores."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is not F.scaled_dot_product_attention:
+            return func(*args, **kwargs)
+        (query, *_), mask = args, args[3]
+        if not isinstance(query, ShardedTensor):
+            return compat.flash_attention(*args[:3], mask=mask)
+        mesh, operands = query.mesh, operands_of(args, kwargs)
+        given = [getattr(x, "placements", [Replicate()]) for x in operands]
+        inferred = rule_for(func, *args, **kwargs).forward(mesh, given)
+        parts = (x.local(each) for x, each in zip(args[:3], inferred.inputs, strict=False))
+        out = compat.flash_attention(*parts, mask=mask)
+        return from_local(out, mesh, inferred.outputs[0], query.shape)

@@ -1,0 +1,164 @@
+"""A plan as text."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+
+from shardwise.plan.estimate import AXES
+from shardwise.plan.search import DEGREES
+from shardwise.plan.summary import Json, size
+
+_PARTS = ("weights", "gradients", "optimizer", "activations", "buffers", "total")
+_LOSERS_SHOWN = 6
+
+
+def render(plan: Json) -> str:
+    sections = [_heading(plan)]
+    if plan["layouts"]:
+        sections += [_speeds(plan), _memories(plan), _traffic(plan)]
+    sections += [_losers(plan), _assumptions(plan)]
+    if "explain" in plan:
+        sections.append(_explanation(plan["explain"]))
+    sections.append(_command(plan) if plan["layouts"] else _remedies(plan))
+    return "\n\n".join(text for section in sections if (text := "\n".join(section)))
+
+
+def table(rows: Sequence[Sequence[str]], left: int) -> Iterator[str]:
+    """The first `left` columns are text, and the rest figures."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        cells = zip(row, widths, strict=True)
+        padded = (c.ljust(w) if at < left else c.rjust(w) for at, (c, w) in enumerate(cells))
+        yield f"  {'  '.join(padded)}".rstrip()
+
+
+def _degrees(layout: Json) -> str:
+    named = [f"{name}={layout[name]}" for name in DEGREES if layout[name] > 1]
+    return " ".join(named) or "one device"
+
+
+def _name(layout: Json) -> str:
+    switches = ["sp"] * layout["sequence_parallel"] + ["recompute"] * layout["recompute"]
+    return " ".join([_degrees(layout), *switches])
+
+
+def _routings(plan: Json) -> list[str]:
+    return ["balanced", "skewed"] if plan["experts"] else ["balanced"]
+
+
+def _heading(plan: Json) -> Iterator[str]:
+    machine, lora = plan["machine"], f", LoRA of rank {plan['lora']}" * bool(plan["lora"])
+    yield f"{plan['model']}: {plan['parameters']:,} parameters, {plan['dtype']}{lora}"
+    yield (
+        f"{machine['devices']:,} x {size(machine['memory'])}, of which "
+        f"{size(machine['usable_memory'])} for tensors; a step is {plan['batch']:,} rows of "
+        f"{plan['seq_len']:,} tokens"
+    )
+    yield "Every figure is an estimate, from a trace on meta tensors. Nothing was run."
+
+
+def _speeds(plan: Json) -> Iterator[str]:
+    yield "Layouts that fit, best first" + " (balanced / skewed routing)" * bool(plan["experts"])
+    rows = [["#", "layout", "micro-batches", "seconds a step", "bubble", "imbalance"]]
+    for number, layout in enumerate(plan["layouts"], 1):
+        seconds = " / ".join(f"{layout['seconds'][name]:.3g}" for name in _routings(plan))
+        imbalance = " / ".join(f"{layout['imbalance'][name]:.2f}" for name in _routings(plan))
+        batches = f"{layout['micro_batches']} of {layout['micro_batch']}"
+        rows.append(
+            [f"{number}", _name(layout), batches, seconds, f"{layout['bubble']:.0%}", imbalance]
+        )
+    yield from table(rows, left=2)
+
+
+def _memories(plan: Json) -> Iterator[str]:
+    yield "Memory of the fullest rank, at its peak"
+    rows = [["#", "routing" * bool(plan["experts"]), "rank", *_PARTS]]
+    for (number, layout), name in itertools.product(enumerate(plan["layouts"], 1), _routings(plan)):
+        memory = layout["memory"][name]
+        sizes = (size(memory[part]) for part in _PARTS)
+        rows.append([f"{number}", name * bool(plan["experts"]), f"{memory['rank']}", *sizes])
+    yield from table(rows, left=2)
+
+
+def _traffic(plan: Json) -> Iterator[str]:
+    sent = [layout["traffic"] for layout in plan["layouts"]]
+    axes = [axis for axis in AXES if axis != "all" and any(axis in each for each in sent)]
+    if axes:
+        yield "Bytes that a rank sends in a step, by mesh axis"
+        rows = [
+            [f"{number}", *(size(each[axis]) if axis in each else "-" for axis in axes)]
+            for number, each in enumerate(sent, 1)
+        ]
+        yield from table([["#", *axes], *rows], left=1)
+
+
+def _losers(plan: Json) -> Iterator[str]:
+    rows = []
+    for cause, same in itertools.groupby(plan["rejected"], key=lambda each: each["cause"]):
+        losers = list(same)
+        rows += [
+            [each.get("degrees") or _name(each), each["reason"]] for each in losers[:_LOSERS_SHOWN]
+        ]
+        if more := losers[_LOSERS_SHOWN:]:
+            words = {"time": "slower still", "memory": "larger still", "shape": "impossible"}
+            rows.append([f"{len(more)} more", f"{words[cause]}; --json lists them"])
+    if rows:
+        yield "Why the others lost" if plan["layouts"] else "No layout fits"
+        yield from table(rows, left=2)
+
+
+def _assumptions(plan: Json) -> Iterator[str]:
+    machine = plan["machine"]
+    yield "Cost model: a step is matmul FLOPs at a fixed rate, ring collectives, and the 1F1B bubble."
+    rows = [
+        [f"--tflops {machine['tflops']:g}", "sustained by a device"],
+        [f"--node-size {machine['node_size']}", "devices in a node"],
+        [f"--node-bandwidth {machine['node_bandwidth']:g}", "GB/s a device, within its node"],
+        [f"--network-bandwidth {machine['network_bandwidth']:g}", "GB/s a device, between nodes"],
+        [f"--latency {machine['latency']:g}", "microseconds for each doubling of a group"],
+        [f"--overlap {machine['overlap']:g}", "of FSDP2's traffic hides behind compute; no other"],
+        [f"--headroom {machine['headroom']:g}", "of memory is left for all that is not a tensor"],
+    ]
+    if plan["experts"]:
+        rows.append([f"--skew {machine['skew']:g}", "times their share goes to one rank's experts"])
+    yield from table(rows, left=2)
+
+
+def _explanation(explanation: Json) -> Iterator[str]:
+    yield f"Layer {explanation['layer']} under {_name(explanation)}, for one micro-batch"
+    yield "Over tp, a tensor is R replicated, Sn split along dimension n, or P a pending sum."
+    yield "One with no letter is this rank's own. FSDP2's collectives surround the layer."
+    rows = [["module", "op", "operands -> results"]]
+    for op in explanation["forward"]:
+        if op["results"]:
+            tensors = f"{' '.join(op['operands'])} -> {' '.join(op['results'])}"
+            rows.append([op["module"] or "layer", op["name"], tensors])
+        rows += [_collective(op["module"] or "layer", each) for each in op["collectives"]]
+    rows += [_collective("backward", each) for each in explanation["backward"]]
+    yield from table(rows, left=3)
+
+
+def _collective(place: str, collective: Json) -> list[str]:
+    axes, moved = " x ".join(collective["axes"]), size(collective["bytes"])
+    return [place, collective["op"], f"* {collective['kind']} of {moved} over {axes}"]
+
+
+def _remedies(plan: Json) -> Iterator[str]:
+    yield "Any one of these would fit"
+    rows = [
+        [each["change"], f"{_name(each)} then needs {size(each['memory']['skewed']['total'])}"]
+        for each in plan["remedies"]
+    ]
+    yield from table(rows, left=2)
+
+
+def _command(plan: Json) -> Iterator[str]:
+    devices, node_size = plan["machine"]["devices"], plan["machine"]["node_size"]
+    if devices > node_size and devices % node_size == 0:
+        yield "To train with the best, run this on every node, with the first node's name for HOST:"
+        yield (
+            f"torchrun --nnodes {devices // node_size} --nproc-per-node {node_size} "
+            "--rdzv-backend c10d --rdzv-endpoint HOST -m \\"
+        )
+    else:
+        yield "To train with the best:"
+    yield plan["layouts"][0]["command"]

@@ -1,0 +1,249 @@
+"""The layouts that fit, best first.
+
+A trace takes a moment, so each arrangement of a layer is traced once, on one row. Scaling that
+gives every variant a time and a floor under its memory. Only those that can win are then traced.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.errors import UsageError
+from shardwise.plan.estimate import Estimate, estimate
+from shardwise.plan.machine import Machine
+from shardwise.plan.meter import Span
+from shardwise.plan.trace import Block, Pass, Trace, Tracer
+from shardwise.train.blueprint import Blueprint
+from shardwise.train.options import TrainOptions, comma_separated, flag
+from shardwise.train.topology import arrange
+
+DEGREES = ("dp", "tp", "pp", "ep")
+CHOICES = (*DEGREES, "sequence_parallel", "micro_batch", "recompute")
+"""The options that the search sets, unless the user has."""
+_MOST_MICRO_BATCH_TOKENS = 2**15
+
+
+@dataclass(frozen=True)
+class Request:
+    options: TrainOptions
+    seq_len: int
+    machine: Machine
+    given: frozenset[str]
+    """The names of the options that the user has set."""
+
+    def with_options(self, **values: Any) -> "Request":
+        options = dataclasses.replace(self.options, **values)
+        return dataclasses.replace(self, options=options, given=self.given | set(values))
+
+    @property
+    def batch(self) -> int:
+        """Left out, it gives every device a row."""
+        batch = self.options.batch
+        return batch if "batch" in self.given else max(batch, self.machine.devices)
+
+
+@dataclass(frozen=True)
+class Fit:
+    balanced: Estimate
+    skewed: Estimate
+
+    @property
+    def blueprint(self) -> Blueprint:
+        return self.balanced.blueprint
+
+    @property
+    def peak(self) -> int:
+        return max(self.balanced.memory.total, self.skewed.memory.total)
+
+
+@dataclass(frozen=True)
+class Ranking:
+    fits: list[Fit]
+    slower: list[Estimate]
+    """Scaled from one row. Whether they fit is not settled."""
+    too_large: list[Estimate]
+    """Of each such layout, the variant that needs least. It needs at least this."""
+    impossible: list[tuple[str, str]]
+    """Degrees, and why they are ruled out."""
+
+
+class Planner:
+    """For one model. It keeps its traces from one request to the next."""
+
+    def __init__(self, config: Any, request: Request) -> None:
+        self._config, self._alone = config, dict[int, Blueprint]()
+        self.tracer = Tracer(self.one_device(request))
+
+    def one_device(self, request: Request) -> Blueprint:
+        options = dataclasses.replace(
+            request.options, dp=1, tp=1, pp=1, ep=1, etp=None, stage_layers=(), micro_batch=1
+        )
+        if options.lora not in self._alone:
+            self._alone[options.lora] = Blueprint.of(self._config, options, request.seq_len)
+        options = dataclasses.replace(options, sequence_parallel=False, batch=request.batch)
+        alone = dataclasses.replace(self._alone[options.lora], seq_len=request.seq_len)
+        return _under(alone, options)
+
+    def rank(self, request: Request, top: int) -> Ranking:
+        layouts, impossible = self._layouts(request)
+        guesses = [
+            (index, self._guess(request, variant))
+            for index, layout in enumerate(layouts)
+            for variant in _variants(layout, request)
+        ]
+        usable, fits = request.machine.usable_bytes, dict[int, Fit]()
+        slower, needs = dict[int, Estimate](), dict[int, list[Estimate]]()
+        for index, guess in sorted(guesses, key=lambda each: each[1].seconds):
+            if index in fits or index in slower:
+                continue
+            if guess.memory.total > usable:
+                needs.setdefault(index, []).append(guess)
+            elif len(fits) >= top:
+                slower[index] = guess
+            elif (skewed := self._exact(request, guess.blueprint, skew=True)).memory.total > usable:
+                needs.setdefault(index, []).append(skewed)
+            else:
+                fits[index] = Fit(self._exact(request, guess.blueprint, skew=False), skewed)
+        too_large = [min(needs[i], key=_bytes) for i in needs if i not in fits and i not in slower]
+        best = sorted(fits.values(), key=lambda fit: fit.balanced.seconds)
+        return Ranking(best, list(slower.values()), sorted(too_large, key=_bytes), impossible)
+
+    def evaluate(self, request: Request, blueprint: Blueprint) -> Fit:
+        return Fit(*(self._exact(request, blueprint, skew=skew) for skew in (False, True)))
+
+    def _exact(self, request: Request, blueprint: Blueprint, *, skew: bool) -> Estimate:
+        trace = self.tracer.trace(blueprint, request.machine.skew if skew else 1.0)
+        return self._estimate(request, blueprint, trace)
+
+    def _guess(self, request: Request, blueprint: Blueprint) -> Estimate:
+        options = dataclasses.replace(blueprint.options, micro_batch=1, recompute=False)
+        trace = _scaled(self.tracer.trace(_under(blueprint, options)), blueprint)
+        return self._estimate(request, blueprint, trace)
+
+    def _estimate(self, request: Request, blueprint: Blueprint, trace: Trace) -> Estimate:
+        alone = self.one_device(request.with_options(recompute=False))
+        row = self.tracer.trace(alone)
+        flops = sum(
+            b.forward.flops + b.backward.flops for b in (row.embedding, *row.layers, row.head)
+        )
+        if blueprint.options.recompute:
+            flops += sum(block.forward.flops for block in row.layers)
+        return estimate(blueprint, trace, request.machine, flops)
+
+    def _layouts(self, request: Request) -> tuple[list[Blueprint], list[tuple[str, str]]]:
+        alone, layouts, impossible = self.one_device(request), [], {}
+        sizes, wanted = alone.sizes, dataclasses.replace(request.options, batch=request.batch)
+        for degrees in _degrees(request, sizes.experts):
+            tp, pp = degrees["tp"], degrees["pp"]
+            if tp > sizes.kv_heads and "tp" not in request.given and not _is_forced(request):
+                impossible[f"tp above {sizes.kv_heads}"] = (
+                    "some ranks would hold no attention heads"
+                )
+            elif pp > sizes.layers and "pp" not in request.given:
+                impossible[f"pp above {sizes.layers}"] = "some stages would hold no layers"
+            else:
+                try:
+                    layouts.append(_under(alone, dataclasses.replace(wanted, **degrees)))
+                except UsageError as error:
+                    impossible[" ".join(f"{k}={n}" for k, n in degrees.items())] = str(error)
+        if not layouts:
+            raise UsageError(_why_none(request, impossible))
+        return layouts, list(impossible.items())
+
+
+def _under(blueprint: Blueprint, options: TrainOptions) -> Blueprint:
+    topology = arrange(options, blueprint.sizes, blueprint.seq_len)
+    return dataclasses.replace(blueprint, options=options, topology=topology)
+
+
+def _bytes(estimate: Estimate) -> int:
+    return estimate.memory.total
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _is_forced(request: Request) -> bool:
+    return {"dp", "pp"} <= request.given
+
+
+def _degrees(request: Request, experts: int) -> Iterator[dict[str, Any]]:
+    devices, options = request.machine.devices, request.options
+    stages = len(comma_separated(options.stage_layers))
+
+    def allowed(name: str, values: list[int]) -> list[int]:
+        return [v for v in values if name not in request.given or v == getattr(options, name)]
+
+    for tp in allowed("tp", _divisors(devices)):
+        for pp in allowed("pp", _divisors(devices // tp)):
+            if stages not in (0, pp) and "pp" not in request.given:
+                continue
+            for dp in allowed("dp", [devices // (tp * pp)]):
+                eps = [ep for ep in _divisors(dp * tp) if ep <= max(experts, 1)]
+                for ep in [options.ep] if "ep" in request.given else eps:
+                    yield {"dp": dp, "tp": tp, "pp": pp, "ep": ep}
+
+
+def _why_none(request: Request, impossible: dict[str, str]) -> str:
+    names = [name for name in DEGREES if name in request.given]
+    given = " ".join(f"{flag(name)} {getattr(request.options, name)}" for name in names)
+    reason = next(iter(impossible.values()), "dp x tp x pp must equal the devices.")
+    return (
+        f"No layout of --devices {request.machine.devices} has {given or 'these options'}: "
+        f"{reason.rstrip('.')}. Change one of them, or leave degrees for the search to choose."
+    )
+
+
+def _variants(layout: Blueprint, request: Request) -> Iterator[Blueprint]:
+    """Sequence parallelism sends the same bytes and keeps fewer, so it is on wherever tp is."""
+    given, options, topology = request.given, layout.options, layout.topology
+    if "sequence_parallel" not in given:
+        options = dataclasses.replace(options, sequence_parallel=topology.tp > 1)
+    sizes = [topology.micro_batch] if "micro_batch" in given else _micro_batch_sizes(layout)
+    for recompute in [options.recompute] if "recompute" in given else [False, True]:
+        for size in sizes:
+            yield _under(
+                layout, dataclasses.replace(options, micro_batch=size, recompute=recompute)
+            )
+
+
+def _micro_batch_sizes(layout: Blueprint) -> list[int]:
+    """Those that need no padding rows, each at most half the last."""
+    rows, sizes = -(-layout.options.batch // layout.topology.dp), list[int]()
+    most = max(min(_MOST_MICRO_BATCH_TOKENS // layout.seq_len, rows // layout.topology.pp), 1)
+    for size in range(most, 0, -1):
+        if rows % size == 0 and (not sizes or 2 * size <= sizes[-1]):
+            sizes.append(size)
+    return sizes[::-1]
+
+
+def _scaled(row: Trace, blueprint: Blueprint) -> Trace:
+    """From one row with nothing recomputed. What is kept grows with the rows; the rest is as is."""
+    rows, recompute = blueprint.topology.micro_batch, blueprint.options.recompute
+
+    def scale(*passes: Pass, events: list[Any]) -> Pass:
+        sent = [dataclasses.replace(c, bytes=c.bytes * rows) for p in passes for c in p.collectives]
+        return Pass(events, sent, rows * sum(each.flops for each in passes))
+
+    def block(one: Block, is_layer: bool) -> Block:
+        forward, backward, again = one.forward, one.backward, is_layer and recompute
+        more = forward.net * (-1 if again else rows - 1) if is_layer else 0
+        return Block(
+            one.weights,
+            scale(forward, events=[*forward.events, Span(max(more, 0), more)]),
+            scale(
+                backward,
+                *[forward] * again,
+                events=backward.events and [Span(max(-more, 0), -more), *backward.events],
+            ),
+        )
+
+    layers = {key: block(one, True) for key, one in {id(one): one for one in row.layers}.items()}
+    return Trace(
+        block(row.embedding, False),
+        [layers[id(one)] for one in row.layers],
+        block(row.head, False),
+        row.boundary_bytes * rows,
+    )

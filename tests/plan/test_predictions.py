@@ -1,0 +1,93 @@
+"""The planner against real steps: the same collectives, and the same peak of memory."""
+
+from collections import Counter
+
+import pytest
+import torch
+
+from shardwise.plan.routing import AssumedRouting
+from shardwise.plan.trace import Tracer
+from tests.plan.real_runs import blueprint_of, compare
+
+DENSE = {
+    "hidden_size": 128,
+    "intermediate_size": 256,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 512,
+    "num_hidden_layers": 4,
+}
+# With 3 of 4 experts, every token goes to both halves, whatever the router says.
+MOE = DENSE | {"num_local_experts": 4, "num_experts_per_tok": 3, "num_hidden_layers": 3}
+UNEVEN = {"hidden_size": 96, "intermediate_size": 251, "vocab_size": 509, "num_hidden_layers": 3}
+MIXED = DENSE | {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+
+
+def case(family, sizes, *, marks=(), **options):
+    name = "-".join([family, *(f"{key}={value}" for key, value in options.items())])
+    return pytest.param(family, sizes, {"batch": 4, **options}, id=name, marks=marks)
+
+
+def more(*args, **options):
+    return case(*args, marks=pytest.mark.exhaustive, **options)
+
+
+CASES = [
+    case("llama", DENSE, dp=2, micro_batch=1),
+    case("qwen2", DENSE, tp=2, sequence_parallel=True, recompute=True),
+    case("llama", UNEVEN, tp=2),
+    case("mixtral", MOE, ep=2, micro_batch=1),
+    case("mixtral", MOE, dp=2, recompute=True, lora=4, dtype="bf16"),
+    case("qwen3_moe", MIXED, tp=2, pp=2),
+    case("qwen2", DENSE, dp=2, pp=2, batch=8, micro_batch=1, dtype="bf16"),
+    case("mixtral", MOE, dp=2, tp=2, ep=2, etp=1, sequence_parallel=True),
+    more("llama", DENSE),
+    more("llama", DENSE, dtype="bf16", micro_batch=2),
+    more("llama", UNEVEN, dp=3, batch=6),
+    more("llama", DENSE, pp=4, batch=8),
+    more("llama", DENSE, dp=2, pp=3, batch=14, micro_batch=1, recompute=True),
+    more("llama", DENSE, dp=2, tp=2, lora=8),
+    more("qwen2", DENSE | {"vocab_size": 8192}, dp=2),
+    more("mistral", DENSE, tp=2),
+    more("phi3", DENSE, tp=2, attention="shardwise"),
+    more("olmoe", MIXED, tp=2, ep=2),
+    more("granitemoe", MOE, dp=2, pp=2, ep=2, batch=8),
+    more("mixtral", MOE, dp=4, ep=2, batch=8, micro_batch=1, dtype="bf16"),
+    more("mixtral", MOE, dp=2, tp=2, ep=2, etp=2, recompute=True),
+]
+
+
+@pytest.mark.parametrize(("family", "sizes", "options"), CASES)
+def test_a_real_step_does_as_predicted(family, sizes, options):
+    for stage in compare(blueprint_of(family, sizes, 64, **options)):
+        assert stage.predicted_calls == stage.calls
+        assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
+
+
+def test_the_assumed_routing_is_that_of_uniform_choices():
+    blueprint = blueprint_of("mixtral", {"num_local_experts": 7}, 8, ep=3)
+    ids = torch.rand(20_000, 7, generator=torch.Generator().manual_seed(0)).topk(2).indices
+    drawn = [
+        torch.isin(ids, torch.tensor(held)).any(1).sum() for held in ([0, 1, 2], [3, 4], [5, 6])
+    ]
+    sent, received = AssumedRouting(blueprint.sizes, blueprint.topology, 1.0).counts(len(ids))
+    assert sent == pytest.approx([int(count) for count in drawn], rel=0.02)
+    assert received == [sent[0]] * 3
+
+
+def test_skew_costs_the_busiest_rank_memory_and_work_up_to_every_token():
+    blueprint = blueprint_of("mixtral", {"num_local_experts": 8}, 64, ep=8)
+    tracer = Tracer(blueprint)
+    mild, double, every, beyond = (tracer.trace(blueprint, s).layers[1] for s in (1, 2, 4, 9))
+    assert mild.forward.net < double.forward.net < every.forward.net == beyond.forward.net
+    assert mild.forward.flops < double.forward.flops < every.forward.flops == beyond.forward.flops
+    assert Counter(c.kind for c in mild.forward.collectives) == {"all_to_all": 5}
+
+
+def test_fused_attention_keeps_no_scores():
+    def kept(seq_len, **options):
+        blueprint = blueprint_of("llama", {}, seq_len, batch=1, **options)
+        return Tracer(blueprint).trace(blueprint).layers[1].forward.net
+
+    assert kept(4096) == 2 * kept(2048)
+    assert kept(4096, attention="shardwise") > 3 * kept(2048, attention="shardwise")
