@@ -1,11 +1,11 @@
 """Time and peak memory of `shardwise reshard` against `cp -r`, on Mixtral-shaped checkpoints.
 
-    python -m benchmarks.checkpoint [--size 1 10] [--rounds 3] [--folder DIR]
+    python -m benchmarks.checkpoint [--size 1 10] [--files 1000] [--rounds 3] [--folder DIR]
 
 Each command is a process of its own, so its time includes importing torch. A conversion ends with
-its files on the disk and `cp -r` does not, so the copy is timed both without and with `sync`.
-The 10 GB model has Mixtral-8x7B's widths, and its fused experts are tensors of 1.9 GB. It needs
-20 GB of disk.
+its files on the disk and `cp -r` does not, so the copy is timed both without and with `sync`;
+the ratio is to the time without. The 10 GB model has Mixtral-8x7B's widths, and its fused experts
+are tensors of 1.9 GB. It needs 21 GB of disk.
 """
 
 import argparse
@@ -33,9 +33,12 @@ SIZES = {
         "vocab_size": 80000,
     },
 }
+TINY = {"hidden_size": 64, "intermediate_size": 8, "num_hidden_layers": 1, "vocab_size": 128}
+OPEN_FILES = 32
+RESHARD = (sys.executable, "-m", "shardwise", "reshard")
 # Each conversion's output is the next one's source.
 CHAIN = [
-    "--to megatron --tp 2 --ep 4",
+    "--to megatron --tp 2 --ep 2 --etp 1",
     "--to megatron --tp 8",
     "--to megatron-dist",
     "--to nemo --tp 2",
@@ -109,39 +112,63 @@ def measure(source, target, flags, rounds):
         synced, _ = run("sync")
         remove(target)
         warm(source)
-        seconds, memory = run(sys.executable, "-m", "shardwise", "reshard", source, target, *flags)
+        seconds, memory = run(*RESHARD, source, target, *flags)
         times.append((copied, copied + synced, seconds))
         peak = max(peak, memory)
     return *map(statistics.median, zip(*times, strict=True)), peak
 
 
+def new_source(folder, sizes):
+    source = Path(folder, "source")
+    writer = multiprocessing.Process(target=write_source, args=(source, sizes))
+    writer.start()
+    writer.join()
+    return source
+
+
+def gigabytes(path):
+    return sum(file.stat().st_size for file in files_in(path)) / 1e9
+
+
+def compare_with_copy(folder, size, rounds):
+    source = new_source(folder, SIZES[size])
+    for step, flags in enumerate(CHAIN):
+        target = Path(folder, str(step))
+        copied, synced, seconds, peak = measure(source, target, flags.split(), rounds)
+        print(
+            f"| `{flags}` | {gigabytes(source):.1f} | {gigabytes(target):.1f} | {copied:.1f} s | "
+            f"{synced:.1f} s | {seconds:.1f} s | {seconds / copied:.2f} | {peak / 2**20:.0f} MiB |",
+            flush=True,
+        )
+        remove(source)
+        source = target
+
+
+def time_rank_files(folder, count):
+    """A file for each expert, with at most OPEN_FILES open."""
+    source = new_source(folder, {**TINY, "num_local_experts": count})
+    limited = ("sh", "-c", f'ulimit -n {OPEN_FILES}; exec "$@"', "sh", *RESHARD)
+    split, _ = run(*limited, source, Path(folder, "split"), "--to", "megatron", "--ep", str(count))
+    merge, _ = run(*limited, Path(folder, "split"), Path(folder, "merged"))
+    print(f"| {count} | {split:.1f} s | {merge:.1f} s |", flush=True)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--size", type=int, nargs="+", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--size", type=int, nargs="*", choices=SIZES, default=list(SIZES))
+    parser.add_argument("--files", type=int, nargs="*", default=[2, 500, 1000, 2000])
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--folder", help="where to write; by default the temporary folder")
     options = parser.parse_args()
-    print("| GB | Conversion | `cp -r` | with `sync` | `reshard` | Ratio to `cp -r` | Peak RSS |")
-    print("|---|---|---|---|---|---|---|")
+    print("| Conversion | GB in | GB out | `cp -r` | with `sync` | `reshard` | Ratio | Peak RSS |")
+    print("|---" * 8 + "|")
     for size in options.size:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
-            source = Path(folder, "source")
-            writer = multiprocessing.Process(target=write_source, args=(source, SIZES[size]))
-            writer.start()
-            writer.join()
-            gigabytes = sum(file.stat().st_size for file in files_in(source)) / 1e9
-            for step, flags in enumerate(CHAIN):
-                target = Path(folder, str(step))
-                copied, synced, seconds, peak = measure(
-                    source, target, flags.split(), options.rounds
-                )
-                print(
-                    f"| {gigabytes:.1f} | `{flags}` | {copied:.1f} s | {synced:.1f} s | "
-                    f"{seconds:.1f} s | {seconds / copied:.2f} | {peak / 2**20:.0f} MiB |",
-                    flush=True,
-                )
-                remove(source)
-                source = target
+            compare_with_copy(folder, size, options.rounds)
+    print(f"\n| Rank files, {OPEN_FILES} descriptors | Split | Merge |\n|---|---|---|")
+    for count in options.files:
+        with tempfile.TemporaryDirectory(dir=options.folder) as folder:
+            time_rank_files(folder, count)
 
 
 if __name__ == "__main__":

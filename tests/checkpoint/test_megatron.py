@@ -244,3 +244,12 @@ def test_models_from_before_megatron_core(tmp_path, convert, version):
     (tmp_path / "old/latest_checkpointed_iteration.txt").write_bytes(b"\xef\xbb\xbf300\r\n")
     export = convert(convert(tmp_path / "old"), to="hf")
     assert_same_logits(logits_of(strictly_loaded(export)), model.logits())
+
+
+def test_rows_that_the_padding_rule_does_not_explain_are_kept(convert, llama):
+    source = set_args(convert(llama, to="megatron"), vocab_size=96, make_vocab_size_divisible_by=8)
+    head = [
+        saved["model"]["output_layer.weight"]
+        for saved in rank_files(convert(source, tp=2)).values()
+    ]
+    assert torch.equal(torch.cat(head)[:101], safetensors_in(llama)["lm_head.weight"])

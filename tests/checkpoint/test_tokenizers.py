@@ -11,8 +11,9 @@ from transformers import AutoTokenizer
 
 import shardwise as sw
 from shardwise.checkpoint import tokenizer
+from shardwise.checkpoint.formats.hf_classes import CLASSES
 from tests.checkpoint.by_rank import LegacyNemo
-from tests.checkpoint.common import pack, saved_model
+from tests.checkpoint.common import edit_rank_files, pack, saved_model
 
 CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
 TEXTS = [
@@ -23,8 +24,8 @@ TEXTS = [
 ]
 
 
-def loaded(tmp_path, files):
-    for name, data in tokenizer.for_transformers(files)[0].items():
+def loaded(tmp_path, files, begins=False):
+    for name, data in tokenizer.for_transformers(files, begins=begins).items():
         (tmp_path / name).write_bytes(data)
     return AutoTokenizer.from_pretrained(tmp_path)
 
@@ -90,7 +91,7 @@ def test_llama_3(tmp_path, byte_level):
     pattern = TikTokenConverter().pattern
     original = tiktoken.Encoding("llama", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
     lines = (b"%s %d\n" % (base64.b64encode(token), rank) for token, rank in ranks.items())
-    exported = loaded(tmp_path, {"tokenizer.model": b"".join(lines)})
+    exported = loaded(tmp_path, {"tokenizer.model": b"".join(lines)}, begins=True)
     assert len(exported) == 399 + 256
     assert exported.convert_tokens_to_ids("<|eot_id|>") == 399 + 9
     for text in TEXTS:
@@ -112,3 +113,23 @@ def test_a_tokenizer_that_is_too_large_is_refused(tmp_path, convert, llama, byte
     byte_level.save(str(tmp_path / "tokenizer.json"))
     with pytest.raises(sw.UsageError, match="400 tokens, but the model has only 101"):
         convert(llama, tokenizer=tmp_path / "tokenizer.json")
+
+
+def test_megatrons_tokenizer_is_found_by_the_path_in_its_arguments(tmp_path, convert, byte_level):
+    vocabulary, _ = byte_level.save_model(str(tmp_path), "gpt2")
+    saved_model(tmp_path / "hf", "llama", vocab_size=400)
+    source = convert(tmp_path / "hf", to="megatron")
+    (source / "shardwise.json").unlink()
+    named = {"vocab_size": None, "vocab_file": vocabulary, "tokenizer_model": __file__}
+    edit_rank_files(source, lambda saved: vars(saved["args"]).update(named))
+    config = json.loads(((export := convert(source, to="hf")) / "config.json").read_text())
+    assert (config["vocab_size"], config["eos_token_id"]) == (400, 0)
+    assert AutoTokenizer.from_pretrained(export).encode(TEXTS[1]) == byte_level.encode(TEXTS[1]).ids
+    assert not (export / "tokenizer.model").exists()  # That file is no tokenizer.
+
+
+@pytest.mark.parametrize("model_type", CLASSES)
+def test_no_model_class_puts_its_own_tokenizer_in_the_place_of_ours(tmp_path, model_type):
+    data, original = sentencepiece_model(model_type="bpe", vocab_size=200)
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
+    assert loaded(tmp_path, {"tokenizer.model": data}).encode(TEXTS[1]) == original.encode(TEXTS[1])

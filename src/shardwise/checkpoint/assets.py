@@ -25,7 +25,8 @@ _NOT_ASSETS = re.compile(
 
 
 def is_asset(name: str, file: Extent) -> bool:
-    return file.size <= METADATA_LIMIT and not _NOT_ASSETS.fullmatch(name)
+    hidden = name.rpartition("/")[2].startswith(".")
+    return not hidden and file.size <= METADATA_LIMIT and not _NOT_ASSETS.fullmatch(name)
 
 
 def collect(folder: Path, used: Collection[str]) -> tuple[dict[str, Extent], tuple[str, ...]]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 
 from shardwise.checkpoint import sources, tokenizer
+from shardwise.checkpoint.engine.assemble import some_of
 from shardwise.checkpoint.engine.atomic import atomic_path
 from shardwise.checkpoint.engine.computed import rounding_share
 from shardwise.checkpoint.engine.output import Progress, write_files
@@ -113,6 +114,8 @@ def convert_checkpoint(
             "make room, or choose another place."
         ) from error
     left_behind, notes = model.left_behind + plan.left_behind, model.notes + plan.notes
+    if model.buffers and not plan.keeps_buffers:
+        left_behind += (f"buffers that are computed again on loading: {some_of(model.buffers)}",)
     return Conversion(model.format, to, len(model.tensors), size, left_behind, notes, rounding)
 
 

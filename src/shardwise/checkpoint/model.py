@@ -65,8 +65,10 @@ class Model:
     """By format, the settings as stored: this format's own, and those carried from earlier ones."""
     assets: Assets = field(default_factory=dict)
     """The tokenizer and other small files, by name."""
+    buffers: Tensors = field(default_factory=dict)
+    """Stored tensors that follow from the settings, such as rotary frequencies."""
     extras: Mapping[str, Any] = field(default_factory=dict)
-    """What only a rewrite in the same format has a place for."""
+    """What only a rewrite in the same kind of format has a place for."""
     left_behind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     merged: tuple[Merged, ...] = ()
@@ -75,9 +77,13 @@ class Model:
     """Other paths that the tensors are read from, and temporary files to keep until then."""
 
     @property
+    def stored_rows(self) -> int:
+        return self.tensors[EMBEDDING].shape[0]
+
+    @property
     def rows(self) -> int:
         """The vocabulary without whatever padding is known to be such."""
-        return self.vocabulary or self.tensors[EMBEDDING].shape[0]
+        return self.vocabulary or self.stored_rows
 
     @property
     def dtype(self) -> torch.dtype:
@@ -105,7 +111,7 @@ class Model:
 
     def trimmed_to(self, rows: int) -> tuple[str, ...]:
         """A line on the padding that `with_rows` drops, if it drops any."""
-        dropped = self.tensors[EMBEDDING].shape[0] - rows
+        dropped = self.stored_rows - rows
         return (f"{dropped:,} rows of vocabulary padding",) if dropped > 0 else ()
 
     def cast(self, dtype: torch.dtype) -> "Model":
@@ -167,6 +173,7 @@ class Plan:
     files: Mapping[str, Content]
     left_behind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
+    keeps_buffers: bool = False
 
 
 def chosen(option: str, value: str | None, choices: tuple[str, ...], target: str) -> str | None:

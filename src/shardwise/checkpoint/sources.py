@@ -33,7 +33,7 @@ def read(
     """`scratch` is where to unpack a compressed archive, and `base` a LoRA run's moved base."""
     path = locate(source)
     try:
-        if nemo.recognizes(path):
+        if nemo.recognizes(path) and not hf.recognizes(path):
             return nemo.read(path, scratch, nemo_config)
         if nemo_config:
             raise UsageError(

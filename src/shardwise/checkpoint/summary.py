@@ -4,7 +4,6 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
-from shardwise.checkpoint.architecture import EMBEDDING
 from shardwise.checkpoint.engine.lazy import chunks
 from shardwise.checkpoint.engine.output import Progress
 from shardwise.checkpoint.formats import hf
@@ -37,7 +36,7 @@ def summarize(model: Model) -> dict[str, Any]:
     }
     if model.architecture:
         fields = {k: v for k, v in vars(model.architecture).items() if k != "spelled"}
-        rows = model.tensors[EMBEDDING].shape[0]
+        rows = model.stored_rows
         summary["model"] = {**fields, "vocabulary": model.vocabulary, "embedding_rows": rows}
     return summary
 

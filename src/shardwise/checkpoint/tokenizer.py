@@ -1,29 +1,19 @@
 """Tokenizers that NeMo, Megatron and Meta keep in other forms, as transformers loads them."""
 
-import base64
+import contextlib
 import json
-import re
-import struct
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
 
 from shardwise.checkpoint.assets import read_asset
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.model import Assets
 from shardwise.checkpoint.settings import json_bytes
+from shardwise.checkpoint.tokenizer_forms import Converted, gpt2, llama3, sentencepiece
 from shardwise.errors import UsageError
 
 MODEL, VOCABULARY, MERGES = "tokenizer.model", "vocab.json", "merges.txt"
 _JSON, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
-
-
-@dataclass(frozen=True)
-class _Converted:
-    tokenizer: Any
-    roles: Mapping[str, str]
-    """Such as `eos_token`, to the token's text."""
 
 
 def size(assets: Assets) -> int | None:
@@ -32,18 +22,31 @@ def size(assets: Assets) -> int | None:
     return max(converted.tokenizer.get_vocab().values(), default=-1) + 1 if converted else None
 
 
-def for_transformers(assets: Assets) -> tuple[Assets, dict[str, int], tuple[str, ...]]:
-    """The assets with what AutoTokenizer needs added, the special tokens' ids, and any remark."""
-    if _CONFIG in assets:
-        return assets, _declared_ids(assets), ()
-    converted = _convert(assets)
+def is_for_transformers(assets: Assets) -> bool:
+    return _CONFIG in assets or _JSON in assets
+
+
+def for_transformers(assets: Assets, *, begins: bool = False) -> Assets:
+    """With what AutoTokenizer needs added. With `begins`, each text starts with its own token."""
+    converted = None if is_for_transformers(assets) else _convert(assets)
     if converted is None:
-        return assets, {}, ("The source has no tokenizer in a known form. --tokenizer adds one.",)
-    tokenizer, roles = converted.tokenizer, converted.roles
-    config = {"tokenizer_class": "PreTrainedTokenizerFast", **roles}
-    files = {_JSON: tokenizer.to_str().encode(), _CONFIG: json_bytes(config)}
-    ids = {f"{role}_id": tokenizer.token_to_id(token) for role, token in roles.items()}
-    return {**files, **assets}, ids, ()
+        return assets
+    from tokenizers.processors import TemplateProcessing
+
+    tokenizer, roles = converted
+    tokenizer.add_special_tokens(list(roles.values()))
+    if begins and (first := roles.get("bos_token")):
+        ids = [(first, tokenizer.token_to_id(first))]
+        tokenizer.post_processor = TemplateProcessing(
+            [first, "$A"], [first, "$A", first, "$B"], ids
+        )
+    return as_written({**assets, _JSON: tokenizer.to_str().encode()}, **roles)
+
+
+def as_written(assets: Assets, **roles: str) -> Assets:
+    """Without a config, transformers would rebuild `tokenizer.json` in the model class's way."""
+    config = json_bytes({"tokenizer_class": "PreTrainedTokenizerFast", **roles})
+    return {_CONFIG: config, **assets} if _JSON in assets else assets
 
 
 def replaced(assets: Assets, place: Path) -> Assets:
@@ -65,6 +68,16 @@ def replaced(assets: Assets, place: Path) -> Assets:
     return {k: v for k, v in assets.items() if k in stays or not _usual_name(k)} | given
 
 
+def named_elsewhere(assets: Assets, places: Iterable[Path], rows: int) -> Assets:
+    """With the first of `places` that proves to be a tokenizer that fits, if `assets` has none."""
+    if not assets.keys() & {_JSON, MODEL, VOCABULARY}:
+        for place in places:
+            with contextlib.suppress(OSError, ValueError):
+                if 0 < (size(found := replaced(assets, place)) or 0) <= rows:
+                    return found
+    return assets
+
+
 def _usual_name(name: str) -> str | None:
     """The name under which a tokenizer's file is kept, or None for any other file."""
     if name in (_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json"):
@@ -76,183 +89,29 @@ def _usual_name(name: str) -> str | None:
     )
 
 
-def _declared_ids(assets: Assets) -> dict[str, int]:
+def special_ids(assets: Assets) -> dict[str, int | None]:
+    """The keys of `config.json` that name tokens. None, where unknown, stops a class's default."""
+    roles = ("bos_token", "eos_token", "pad_token")
     try:
-        config = json.loads(read_asset(assets[_CONFIG]))
-        added = {
-            token["content"]: token["id"]
-            for token in json.loads(read_asset(assets[_JSON]))["added_tokens"]
-        }
-        roles = {role: config.get(role) for role in ("bos_token", "eos_token", "pad_token")}
-        texts = {k: v["content"] if isinstance(v, dict) else v for k, v in roles.items()}
-        return {f"{role}_id": added[text] for role, text in texts.items() if text in added}
+        config, whole = (json.loads(read_asset(assets[name])) for name in (_CONFIG, _JSON))
+        added = {token["content"]: token["id"] for token in whole["added_tokens"]}
+        texts = [v["content"] if isinstance(v, dict) else v for v in map(config.get, roles)]
+        return {f"{role}_id": added.get(text) for role, text in zip(roles, texts, strict=True)}
     except (KeyError, TypeError, ValueError, AttributeError):
-        return {}
+        return {f"{role}_id": None for role in roles}
 
 
-def _convert(assets: Assets) -> _Converted | None:
-    from tokenizers import Tokenizer
-
+def _convert(assets: Assets) -> Converted | None:
     try:
         if _JSON in assets:
-            return _Converted(Tokenizer.from_buffer(read_asset(assets[_JSON])), {})
+            from tokenizers import Tokenizer
+
+            return Converted(Tokenizer.from_buffer(read_asset(assets[_JSON])), {})
         if MODEL in assets:
             data = read_asset(assets[MODEL])
-            return _sentencepiece(data) if data.startswith(b"\n") else _llama3(data)
+            return sentencepiece(data) if data.startswith(b"\n") else llama3(data)
         if VOCABULARY in assets:
-            return _gpt2(read_asset(assets[VOCABULARY]), read_asset(assets.get(MERGES, b"")))
+            return gpt2(read_asset(assets[VOCABULARY]), read_asset(assets.get(MERGES, b"")))
     except Exception:  # The tokenizers library raises nothing more specific.
         pass  # An unknown tokenizer is carried as it is, and must not hold up the weights.
     return None
-
-
-def _gpt2(vocabulary: bytes, merges: bytes) -> _Converted:
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-
-    ids = json.loads(vocabulary)
-    lines = (line.rstrip("\r") for line in merges.decode("utf-8-sig").split("\n"))
-    pairs = [tuple(line.split()) for line in lines if line and not line.startswith("#version")]
-    tokenizer = Tokenizer(models.BPE(ids, pairs))
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
-    end = "<|endoftext|>"
-    return _Converted(tokenizer, {"bos_token": end, "eos_token": end} if end in ids else {})
-
-
-def _merges(ranks: Mapping[str, float]) -> list[tuple[str, str]]:
-    """Every way to join two tokens into a third, by the third's rank."""
-    joins = [
-        (rank, ranks[token[:cut]], token[:cut], token[cut:])
-        for token, rank in ranks.items()
-        for cut in range(1, len(token))
-        if token[:cut] in ranks and token[cut:] in ranks
-    ]
-    return [(left, right) for _, _, left, right in sorted(joins)]
-
-
-_LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}"
-    r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
-_LLAMA3_SPECIAL = (
-    *("begin_of_text", "end_of_text", "reserved_special_token_0", "reserved_special_token_1"),
-    *("finetune_right_pad_id", "reserved_special_token_2", "start_header_id", "end_header_id"),
-    *("eom_id", "eot_id", "python_tag", *(f"reserved_special_token_{n}" for n in range(3, 248))),
-)
-
-
-def _llama3(data: bytes) -> _Converted:
-    """A line for each token: its bytes in base64, and its rank."""
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers, processors
-
-    # Byte-level BPE spells a printable byte as itself, and the others as the characters from 256.
-    hidden = [*range(33), *range(127, 161), 173]
-    spelling = {byte: 256 + index for index, byte in enumerate(hidden)}
-    ids = {
-        base64.b64decode(token, validate=True).decode("latin1").translate(spelling): int(rank)
-        for token, rank in map(bytes.split, filter(None, data.splitlines()))
-    }
-    if len(ids) < 256:
-        raise ValueError("too few tokens to hold every byte")
-    tokenizer = Tokenizer(models.BPE(ids, _merges(ids), ignore_merges=True))
-    words = pre_tokenizers.Split(Regex(_LLAMA3_PATTERN), "isolated")
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
-        [words, pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)]
-    )
-    tokenizer.decoder = decoders.ByteLevel()
-    begin, end, *_ = special = [f"<|{name}|>" for name in _LLAMA3_SPECIAL]
-    tokenizer.add_special_tokens(special)
-    tokenizer.post_processor = processors.TemplateProcessing(
-        single=[begin, "$A"], pair=[begin, "$A", begin, "$B"], special_tokens=[(begin, len(ids))]
-    )
-    return _Converted(tokenizer, {"bos_token": begin, "eos_token": end})
-
-
-# Field numbers and enum values of sentencepiece_model.proto.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK, _BOS, _EOS, _PAD = 3, 24, 35, 41, 42, 43
-_UNIGRAM, _BPE = 1, 2
-_CHARACTER_MAP, _DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4
-
-
-def _sentencepiece(data: bytes) -> _Converted:
-    from tokenizers import Tokenizer, decoders, models
-
-    message = list(_fields(data))
-    trainer, normalizer = (
-        dict(_fields(dict(message).get(n, b""))) for n in (_TRAINER, _NORMALIZER)
-    )
-    pieces = [dict(_fields(value)) for number, value in message if number == _PIECES]
-    texts = [piece[_TEXT].decode() for piece in pieces]
-    scores = [struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for piece in pieces]
-    kinds = [piece.get(_KIND, _NORMAL) for piece in pieces]
-    unknown, fallback = kinds.index(_UNKNOWN), bool(trainer.get(_BYTE_FALLBACK))
-    algorithm = trainer.get(_ALGORITHM, _UNIGRAM)
-    if algorithm not in (_UNIGRAM, _BPE) or trainer.get(_SPACE_AS_SUFFIX):
-        raise ValueError("the tokenizers library has no such model")
-    if algorithm == _BPE:
-        ranks = {t: -s for t, s, kind in zip(texts, scores, kinds, strict=True) if kind == _NORMAL}
-        ids = {text: number for number, text in enumerate(texts)}
-        options = {"unk_token": texts[unknown], "fuse_unk": True, "byte_fallback": fallback}
-        tokenizer = Tokenizer(models.BPE(ids, _merges(ranks), **options))
-    else:
-        tokenizer = Tokenizer(
-            models.Unigram(list(zip(texts, scores, strict=True)), unknown, fallback)
-        )
-    _normalize_as_sentencepiece(
-        tokenizer, normalizer, [t for t, k in zip(texts, kinds, strict=True) if k == _USER_DEFINED]
-    )
-    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    strip = [decoders.Strip(" ", 1)] if normalizer.get(_DUMMY_PREFIX, True) else []
-    tokenizer.decoder = decoders.Sequence(steps + strip)
-    tokenizer.add_special_tokens([t for t, k in zip(texts, kinds, strict=True) if k == _CONTROL])
-    numbers = {
-        "unk_token": unknown,
-        "bos_token": trainer.get(_BOS, 1),
-        "eos_token": trainer.get(_EOS, 2),
-        "pad_token": trainer.get(_PAD, len(texts)),
-    }
-    # An unused role has the id -1, which the wire format spells as a huge number.
-    return _Converted(tokenizer, {role: texts[n] for role, n in numbers.items() if n < len(texts)})
-
-
-def _normalize_as_sentencepiece(tokenizer: Any, spec: Mapping[int, Any], whole: list[str]) -> None:
-    """`whole` are the pieces that are never cut or joined."""
-    from tokenizers import Regex, normalizers, pre_tokenizers
-
-    steps = [normalizers.Precompiled(spec[_CHARACTER_MAP])] if spec.get(_CHARACTER_MAP) else []
-    if spec.get(_REMOVE_EXTRA_SPACES, True):
-        steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
-    if spec.get(_DUMMY_PREFIX, True):
-        steps += [normalizers.Prepend(" ")]
-    tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
-    if whole:
-        pattern = "|".join(map(re.escape, sorted(whole, key=len, reverse=True)))
-        tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
-        if hasattr(tokenizer.model, "ignore_merges"):
-            tokenizer.model.ignore_merges = True
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """A protocol buffer's (field number, integer or bytes)."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte, position = message[position], position + 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    while position < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-        else:
-            length = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-            yield number, message[position : (position := position + length)]

@@ -106,7 +106,7 @@ class Saved:
         return value
 
 
-class _Limited(io.BufferedIOBase):
+class _Limited(io.BytesIO):
     """Refuses a length that a pickle declares before that much memory is set aside for it."""
 
     def __init__(self, stream: IO[bytes]) -> None:
@@ -117,7 +117,7 @@ class _Limited(io.BufferedIOBase):
             raise ValueError(f"its pickle exceeds the limit of {PICKLE_LIMIT:,} bytes")
         return self.stream.read(size)
 
-    def readline(self, size: int | None = -1) -> bytes:  # type: ignore[override]
+    def readline(self, size: int | None = -1) -> bytes:
         return self.stream.readline(4096)
 
     def tell(self) -> int:

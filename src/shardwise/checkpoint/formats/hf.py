@@ -30,7 +30,6 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Buffers that old versions of transformers saved, and that every version computes again.
 _DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")
-_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id")
 
 
 def recognizes(path: Path) -> bool:
@@ -48,7 +47,7 @@ def read(folder: Path) -> Model:
         model,
         settings={**carried, **model.settings},
         assets=found,
-        left_behind=model.left_behind + others,
+        left_behind=others,
     )
 
 
@@ -84,8 +83,8 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
         return Model("hf", path, None, stored, settings={"hf": config})
     model_type, settings = config["model_type"], Settings(config, str(path / CONFIG))
     architecture, rows = hf_classes.read_config(settings), settings.size("vocab_size")
-    derived = [name for name in stored if _DERIVED.fullmatch(name)]
-    stored = _with_root(model_type, {k: v for k, v in stored.items() if not _DERIVED.fullmatch(k)})
+    buffers = {name: tensor for name, tensor in stored.items() if _DERIVED.fullmatch(name)}
+    stored = _with_root(model_type, {k: v for k, v in stored.items() if k not in buffers})
     if architecture.tied and HEAD in stored and model_type != "gpt2":
         stored = {EMBEDDING: stored[HEAD], **stored}  # Some writers keep the head of the two.
     fused = hf_names.in_memory_experts(model_type).fused[0]
@@ -96,7 +95,6 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
     search = Search(architecture.shapes(rows))
     described = hf_names.describe(model_type, architecture, search.sought, style)
     search.match(described, stored, str(path))
-    lost = (f"buffers that transformers computes: {some_of(derived)}",) if derived else ()
     return Model(
         "hf",
         path,
@@ -105,7 +103,7 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
         vocabulary=rows,
         style=style,
         settings={"hf": config},
-        left_behind=lost,
+        buffers=buffers,
     )
 
 
@@ -121,20 +119,22 @@ def exportable(model: Model) -> Model:
     """The same function as transformers holds it, with its config in `settings["hf"]`."""
     if model.architecture is None:
         return model
-    offset, exact = model.architecture.norm_offset, model.dtype.itemsize >= 4
     model = model.with_rows(model.rows).without_interleaving()
     model_type, config = choose_class(model)
     notes = model.notes
-    if offset and not CLASSES[model_type].fixed.get("norm_offset"):
+    if model.described("hf").norm_offset and not CLASSES[model_type].fixed.get("norm_offset"):
         model = model.without_norm_offset()
-        if not exact:
+        if model.dtype.itemsize < 4:
             notes += ("Adding 1 to the norm weights rounds them. --dtype fp32 keeps them exact.",)
-    assert model.architecture
-    files, token_ids, remarks = tokenizer.for_transformers(model.assets)
+    files = tokenizer.for_transformers(model.assets, begins="meta" in model.settings)
     if "hf" not in model.settings:
-        config |= {key: token_ids.get(key) for key in _TOKEN_IDS}
-        notes += remarks
-    config = hf_classes.in_both_spellings(config, model.architecture) | {"vocab_size": model.rows}
+        files = tokenizer.as_written(files)
+        config |= tokenizer.special_ids(files)
+        if not tokenizer.is_for_transformers(files):
+            notes += ("The source has no tokenizer in a known form. --tokenizer adds one.",)
+    config = hf_classes.in_both_spellings(config, model.described("hf")) | {
+        "vocab_size": model.rows
+    }
     return replace(model, settings={**model.settings, "hf": config}, assets=files, notes=notes)
 
 

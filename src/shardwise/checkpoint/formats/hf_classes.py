@@ -312,7 +312,7 @@ def in_both_spellings(config: Mapping[str, Any], architecture: Architecture) -> 
         scaling = architecture.rope_scaling
         both["rope_theta"] = architecture.rope_theta
         if scaling and not config.get("rope_scaling"):
-            both["rope_scaling"] = {**scaling, "type": scaling["rope_type"]}
+            both["rope_scaling"] = _older_scaling(scaling, config)
         rope |= {**(scaling or {"rope_type": "default"}), "rope_theta": architecture.rope_theta}
         if "rope_fraction" in CLASSES[config["model_type"]].keys:
             both["partial_rotary_factor"] = rope["partial_rotary_factor"] = (
@@ -322,3 +322,13 @@ def in_both_spellings(config: Mapping[str, Any], architecture: Architecture) -> 
     if architecture.experts:
         both |= dict.fromkeys(_EXPERT_COUNTS, architecture.experts)
     return both
+
+
+def _older_scaling(scaling: Mapping[str, Any], config: Mapping[str, Any]) -> dict[str, Any]:
+    older = {**scaling, "type": scaling["rope_type"]}
+    if config["model_type"] == "phi3":  # In version 4 it refuses these two, which say nothing new.
+        del older["rope_type"]
+        length = "original_max_position_embeddings"
+        if older.get(length) == config.get(length):
+            older.pop(length, None)
+    return older

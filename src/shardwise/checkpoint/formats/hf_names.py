@@ -11,7 +11,7 @@ from shardwise.families import FAMILIES, Experts
 IN_MEMORY = Style(experts="fused")
 """The names of the model's own parameters."""
 
-_FUSED = {
+_FUSED: dict[str, dict[str, tuple[str, ...]]] = {
     "phi3": {
         "self_attn.qkv_proj": ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj"),
         "mlp.gate_up_proj": ("mlp.gate_proj", "mlp.up_proj"),

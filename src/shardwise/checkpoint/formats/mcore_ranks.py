@@ -153,7 +153,8 @@ def extra_states(keys: Iterable[str], stateful: Collection[str]) -> list[str]:
 
 def stateful_modules(keys: Iterable[str]) -> frozenset[str]:
     """Transformer Engine's versions differ in which other modules have extra state."""
-    return frozenset(key.split(".")[-2] for key in keys if key.endswith(f".{EXTRA_STATE}"))
+    modules = frozenset(key.split(".")[-2] for key in keys if key.endswith(f".{EXTRA_STATE}"))
+    return modules - {"output_layer"}
 
 
 def with_extra_states(
@@ -162,6 +163,12 @@ def with_extra_states(
     state = partition.state(rank, chunk)
     head = [f"output_layer.{EXTRA_STATE}"] if partition.is_last(rank, chunk) else []
     return {**state, **dict.fromkeys([*extra_states(state, stateful), *head])}
+
+
+def take_buffers(tensors: dict[str, LazyTensor]) -> Tensors:
+    return {
+        key: tensors.pop(key) for key in list(tensors) if key.endswith("rotary_pos_emb.inv_freq")
+    }
 
 
 class Held(NamedTuple):
@@ -179,13 +186,18 @@ class RankReader:
     def __init__(self) -> None:
         self.held: list[Held] = []
         self.keys: set[str] = set()
+        self.buffers: dict[str, LazyTensor] = {}
         self.has_extra_state = False
 
     def weights(self, saved: Saved, state: Mapping[str, Any]) -> dict[str, LazyTensor]:
         self.keys.update(state)
         extra = {key for key in state if EXTRA_STATE in key.rpartition(".")[2]}
         self.has_extra_state |= any(state[key] is not None for key in extra)
-        return {key: saved.tensor(key, value) for key, value in state.items() if key not in extra}
+        tensors = {
+            key: saved.tensor(key, value) for key, value in state.items() if key not in extra
+        }
+        self.buffers |= take_buffers(tensors)
+        return tensors
 
     @property
     def left_behind(self) -> tuple[str, ...]:

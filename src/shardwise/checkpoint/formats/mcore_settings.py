@@ -3,21 +3,15 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from shardwise.checkpoint import tokenizer
 from shardwise.checkpoint.architecture import (
-    EMBEDDING,
     MAX_LAYERS,
     Architecture,
     llama3_scaling,
     translate,
 )
-from shardwise.checkpoint.model import Assets, Model, Options, Tensors
+from shardwise.checkpoint.model import Model
 from shardwise.checkpoint.settings import Settings
 from shardwise.errors import UsageError
-
-VOCABULARY = "vocabulary"
-"""The section of the carried settings that tells tokens from padding."""
-VOCAB_MULTIPLE = "make_vocab_size_divisible_by"
 
 # These change which tensors there are, or the order of their rows, in ways that are not described.
 _UNSUPPORTED = (
@@ -199,25 +193,3 @@ def translated(
             f"something else. Keep {model.path} in its own format."
         )
     return settings
-
-
-def true_vocabulary(
-    tensors: Tensors, stated: int, carried: dict[str, Any], files: Assets, multiple: int
-) -> int | None:
-    """How many rows are tokens, if that can be told. Takes its section out of `carried`."""
-    rows = tensors[EMBEDDING].shape[0]
-    remembered = Settings(carried.pop(VOCABULARY, {}), "The carried vocabulary").size("size", 0)
-    if known := next((size for size in (stated, remembered) if 0 < size <= rows), None):
-        return known
-    # A tokenizer that is smaller than padding explains may have had tokens added to it.
-    size = tokenizer.size(files)
-    return size if size and rows - multiple < size <= rows else None
-
-
-def vocab_multiple(settings: Mapping[str, Any], options: Options) -> int:
-    asked = {} if options.vocab_multiple is None else {VOCAB_MULTIPLE: options.vocab_multiple}
-    return Settings({**settings, **asked}, "The target").size(VOCAB_MULTIPLE, 128)
-
-
-def rounded_up(size: int, multiple: int) -> int:
-    return size + -size % multiple

@@ -85,6 +85,7 @@ def read(folder: Path) -> Model:
     lost = (f"files beside each rank's: {some_of(beside)}",) if beside else ()
     return replace(
         model,
+        buffers=reader.buffers,
         extras={**model.extras, "stateful": mcore_ranks.stateful_modules(reader.keys)},
         left_behind=(*model.left_behind, *lost, *reader.left_behind),
     )

@@ -23,12 +23,14 @@ def read(folder: Path) -> Model:
     is_entry = isinstance(common.value, list) and len(common.value) == 1
     top = common.mapping(common.value[0] if is_entry else common.value)
     args = megatron_run.args_in(top, common.label)
+    buffers = mcore_ranks.take_buffers(found.tensors)
     tensors, spec = mcore_stacked.find(megatron_args.read_args(args), found.tensors, str(folder))
     style = megatron_run.style_in(args)
     style = replace(style, names=spec or style.names)
     model = megatron_run.model_from("megatron-dist", folder, top, args, tensors, style)
     return replace(
         model,
+        buffers=buffers,
         extras={**model.extras, "stateful": mcore_ranks.stateful_modules(found.extra_states)},
         left_behind=model.left_behind + mcore_stacked.left_behind(found, style.names),
     )

@@ -6,17 +6,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint import assets
-from shardwise.checkpoint.architecture import EMBEDDING
+from shardwise.checkpoint import assets, tokenizer
 from shardwise.checkpoint.containers import pickles
 from shardwise.checkpoint.containers.pickles import Call, Global
 from shardwise.checkpoint.engine.assemble import some_of
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.engine.output import Content
 from shardwise.checkpoint.errors import DamagedCheckpoint
-from shardwise.checkpoint.formats import mcore_ranks, mcore_settings, megatron_args
+from shardwise.checkpoint.formats import mcore_ranks, mcore_settings, megatron_args, padding
 from shardwise.checkpoint.formats.mcore_names import SPECS
-from shardwise.checkpoint.formats.mcore_settings import VOCAB_MULTIPLE, VOCABULARY
 from shardwise.checkpoint.model import Model, Options, Plan, Style, Tensors, chosen
 from shardwise.checkpoint.settings import Settings
 from shardwise.errors import UsageError
@@ -25,6 +23,11 @@ TRACKER = "latest_checkpointed_iteration.txt"
 MODEL_KEY = re.compile(r"model\d*")
 # Megatron loads a release without looking for optimizer or random state.
 _RELEASE = "release"
+_TOKENIZERS_THAT_ADD_TOKENS = ("SentencePieceTokenizer", "Llama3Tokenizer", "MultimodalTokenizer")
+_UNKNOWN_VOCABULARY = (
+    "The source does not say which of its embedding rows are padding, so all are kept. "
+    "With --tokenizer, the padding is what Megatron computes for the new degree."
+)
 
 
 def find(path: Path) -> Path | None:
@@ -77,12 +80,6 @@ def model_from(
     used = {folder.name} if root != folder else {path.name for path in folder.iterdir()}
     files, others = assets.collect(root, {TRACKER, *used})
     carried = assets.read_carried(root / assets.CARRIED)
-    degrees = megatron_args.read_degrees(args)
-    stated = args.size("vocab_size", 0)
-    stated += args.size("vocab_extra_ids", 0) if stated else 0
-    multiple = args.size(VOCAB_MULTIPLE, 128) * degrees.tp
-    vocabulary = mcore_settings.true_vocabulary(tensors, stated, carried, files, multiple)
-
     rest = {key: v for key, v in top.items() if key != "args" and not MODEL_KEY.fullmatch(key)}
     counters = {key: value for key, value in rest.items() if isinstance(value, int | float | str)}
     kept = {key: value for key, value in args.values.items() if pickles.is_data(value)}
@@ -90,18 +87,33 @@ def model_from(
         "training state": [key for key in rest if key not in counters and rest[key] is not None],
         "arguments that are not plain data": [str(key) for key in args.values if key not in kept],
     }
-    return Model(
+    model = Model(
         kind,
         root,
         megatron_args.read_args(args),
         tensors,
-        vocabulary=vocabulary,
-        degrees=degrees,
+        degrees=megatron_args.read_degrees(args),
         style=style,
         settings={**carried, "megatron": kept},
         assets=files,
         extras={"counters": counters},
         left_behind=(*(f"{what}: {some_of(keys)}" for what, keys in lost.items() if keys), *others),
+    )
+    return _with_tokenizer(model, args)
+
+
+def _with_tokenizer(model: Model, args: Settings) -> Model:
+    """Megatron saves only the tokenizer's path, which may still hold, or have come along."""
+    paths = [args.get(key) for key in ("tokenizer_model", "vocab_file")]
+    named = [Path(path) for path in paths if isinstance(path, str) and path]
+    places = [place for path in named for place in (model.path / path.name, path)]
+    files = tokenizer.named_elsewhere(model.assets, places, model.stored_rows)
+
+    kind, extra = args.get("tokenizer_type"), args.size("vocab_extra_ids", 0)
+    stated = args.size("vocab_size", 0)
+    complete = kind not in _TOKENIZERS_THAT_ADD_TOKENS and not extra
+    return padding.with_vocabulary(
+        replace(model, assets=files), args, stated and stated + extra, complete
     )
 
 
@@ -141,13 +153,14 @@ def prepare(model: Model, options: Options, checkpoint_format: str) -> Target:
     )
     mcore_ranks.check_degrees(model.described("Megatron"), options.degrees)
     style, native = _style(model, options, args), model.format.startswith("megatron")
-    multiple = mcore_settings.vocab_multiple(args, options)
-    rows = mcore_settings.rounded_up(model.rows, multiple * options.degrees.tp)
+    multiple, rows = padding.for_target(model, args, options, native=native)
 
-    args = megatron_args.with_degrees(args, options.degrees, style.stage_layers)
-    args |= {VOCAB_MULTIPLE: multiple, "padded_vocab_size": rows, "use_legacy_models": False}
-    args |= {"ckpt_format": checkpoint_format, "use_dist_ckpt": checkpoint_format != "torch"}
-    args |= {
+    args = megatron_args.with_degrees(args, options.degrees, style.stage_layers) | {
+        padding.MULTIPLE: multiple,
+        "padded_vocab_size": rows,
+        "ckpt_format": checkpoint_format,
+        "use_dist_ckpt": checkpoint_format != "torch",
+        "use_legacy_models": False,
         "transformer_impl": "transformer_engine" if style.names == "te" else "local",
         "moe_grouped_gemm": style.experts != "sequential",
         "moe_use_legacy_grouped_gemm": style.experts == "grouped",
@@ -156,36 +169,18 @@ def prepare(model: Model, options: Options, checkpoint_format: str) -> Target:
         args |= megatron_args.dtype_args(model.dtype)
     if not native:
         args |= {"vocab_size": model.vocabulary, "vocab_extra_ids": 0}
-    forgets = not args.get("vocab_size") and (model.vocabulary or rows != model.rows)
-    files, lost = assets.carry(
-        model, "megatron", **({VOCABULARY: {"size": model.rows}} if forgets else {})
-    )
-    notes = (
-        () if model.vocabulary else (_UNKNOWN_VOCABULARY.format(model.tensors[EMBEDDING].shape[0]),)
-    )
-
-    namespace = Call(Global("argparse", "Namespace"), state=args, new=True)
-    top = {
-        "args": namespace,
-        "iteration": 0,
-        **model.extras.get("counters", {}),
-        "checkpoint_version": 3.0,
-    }
+    top = {"args": Call(Global("argparse", "Namespace"), state=args, new=True), "iteration": 0}
+    top |= {**model.extras.get("counters", {}), "checkpoint_version": 3.0}
     stateful = model.extras.get("stateful", frozenset()) if style.names == "te" else frozenset()
-    small = assets.contents({**files, TRACKER: _RELEASE.encode()})
-    return Target(
-        model.with_rows(rows),
-        style,
-        top,
-        stateful,
-        Plan(small, lost + model.trimmed_to(rows), notes),
+
+    unstated = {} if args.get("vocab_size") else padding.to_carry(model, rows)
+    files, lost = assets.carry(model, "megatron", **unstated)
+    around = Plan(
+        assets.contents({**files, TRACKER: _RELEASE.encode()}),
+        lost + model.trimmed_to(rows),
+        () if model.vocabulary else (_UNKNOWN_VOCABULARY,),
     )
-
-
-_UNKNOWN_VOCABULARY = (
-    "The source does not say how many of its {:,} embedding rows are padding, so all are kept. "
-    "With --tokenizer, the padding is what Megatron computes for the new degree."
-)
+    return Target(model.with_rows(rows), style, top, stateful, around)
 
 
 def _style(model: Model, options: Options, args: Mapping[str, Any]) -> Style:

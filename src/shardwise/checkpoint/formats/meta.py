@@ -57,7 +57,8 @@ def recognizes(path: Path) -> bool:
 def read(folder: Path) -> Model:
     params = Settings(read_json(Extent.of(folder / _PARAMS)), str(folder / _PARAMS))
     params = params.section("model") if isinstance(params.get("model"), dict) else params
-    first = _rank(folder, 0)
+    buffers: dict[str, LazyTensor] = {}
+    first = _rank(folder, 0, buffers)
     hidden, heads = params.size("dim"), params.size("n_heads")
     head_size = params.size("head_dim", hidden // heads)
     # The shapes tell the degree, so that a missing last file is noticed too.
@@ -70,7 +71,9 @@ def read(folder: Path) -> Model:
     search = Search(architecture.shapes(rows))
     for rank in range(tp):
         described = _describe(architecture, search.sought, rank, tp, embedding_dim)
-        search.match(described, _rank(folder, rank) if rank else first, str(folder / _file(rank)))
+        search.match(
+            described, _rank(folder, rank, buffers) if rank else first, str(folder / _file(rank))
+        )
     used = {_file(rank) for rank in range(tp)}
     if stray := sorted({p.name for p in folder.iterdir() if _RANK_FILE.fullmatch(p.name)} - used):
         raise DamagedCheckpoint.because(f"{folder / stray[0]} is past the {tp} ranks of the model")
@@ -81,6 +84,7 @@ def read(folder: Path) -> Model:
         model.without_interleaving(),
         settings={"meta": params.values},
         assets=files,
+        buffers=buffers,
         left_behind=others,
         notes=(_SCALING_NOTE,) if guessed else (),
     )
@@ -90,9 +94,10 @@ def _file(rank: int) -> str:
     return f"consolidated.{rank:02d}.pth"
 
 
-def _rank(folder: Path, rank: int) -> Tensors:
+def _rank(folder: Path, rank: int, buffers: dict[str, LazyTensor]) -> Tensors:
     tensors = torch_save.Saved(Extent.of(folder / _file(rank))).state_dict()
-    return {name: tensor for name, tensor in tensors.items() if not name.endswith("rope.freqs")}
+    buffers |= {name: tensors.pop(name) for name in list(tensors) if name.endswith("rope.freqs")}
+    return tensors
 
 
 def _shape(tensors: Tensors, name: str, folder: Path) -> tuple[int, ...]:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import assets, tokenizer
-from shardwise.checkpoint.architecture import EMBEDDING, Architecture
+from shardwise.checkpoint.architecture import Architecture
 from shardwise.checkpoint.containers import distributed, tar, torch_save
 from shardwise.checkpoint.engine.assemble import some_of
 from shardwise.checkpoint.engine.files import Extent, Listing
@@ -20,18 +20,22 @@ from shardwise.checkpoint.formats import (
     mcore_settings,
     mcore_stacked,
     nemo_config,
+    padding,
 )
 from shardwise.checkpoint.formats.mcore_names import LEGACY, SPECS, Description, Names
 from shardwise.checkpoint.formats.mcore_ranks import Held, Partition, Rank, RankReader
-from shardwise.checkpoint.formats.mcore_settings import VOCAB_MULTIPLE, VOCABULARY, rounded_up
-from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, chosen
+from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, Tensors, chosen
 from shardwise.checkpoint.settings import Settings
 from shardwise.errors import UsageError
 
 _CONFIG, _WEIGHTS, _DISTRIBUTED = "model_config.yaml", "model_weights.ckpt", "model_weights"
 _PINNED_ROWS = "override_vocab_size"
 _PREFIX = re.compile(r"^model\.(module\.)?")
-_FREQUENCIES = "rotary_pos_emb.inv_freq"
+_MEMBER_NAME = re.compile(r"[0-9a-f]+_[\w.+-]+")
+_TOKENIZER_NOTE = (
+    "NeMo loads a Hugging Face tokenizer from `tokenizer.type` in model_config.yaml, and not from "
+    "the archive. Check that it is a Hub name, or a folder that has the tokenizer."
+)
 _TOKENIZER_FILES = {
     "model": tokenizer.MODEL,
     "vocab_file": tokenizer.VOCABULARY,
@@ -79,23 +83,18 @@ def read(path: Path, scratch: Path | None, overrides: Mapping[str, Any] | None =
 
     rest = {name: file for name, file in files.items() if name != _CONFIG and name not in used}
     carried = assets.read_carried(rest.pop(assets.CARRIED, None))
-    found, others = _assets(rest, config.section("tokenizer"))
-    multiple = config.size(VOCAB_MULTIPLE, 128) * degrees.tp
-    # Tokens that the configuration adds lie past the tokenizer file's own.
-    extended = config.section("tokenizer").get("special_tokens") or config.section("tokenizer").get(
-        "sentencepiece_legacy"
-    )
-    vocabulary = mcore_settings.true_vocabulary(
-        model.tensors, 0, carried, {} if extended else found, multiple
-    )
-    return replace(
+    section = config.section("tokenizer")
+    found, others = _assets(rest, section)
+    model = replace(
         model,
-        vocabulary=vocabulary,
         settings={**carried, "nemo": given.values},
         assets=found,
         extras={**model.extras, "document": document},
         left_behind=model.left_behind + others,
     )
+    # Tokens that the configuration adds lie past the tokenizer file's own.
+    extended = section.get("special_tokens") or section.get("sentencepiece_legacy")
+    return padding.with_vocabulary(model, config, 0, not extended)
 
 
 def _open(path: Path, scratch: Path | None) -> tuple[Listing, tuple[Any, ...]]:
@@ -112,14 +111,12 @@ def _open(path: Path, scratch: Path | None) -> tuple[Listing, tuple[Any, ...]]:
 def _read_ranks(
     model: Model, architecture: Architecture, files: Listing, config: Settings
 ) -> tuple[Model, set[str]]:
-    reader, used, buffers = RankReader(), set(), {}
+    reader, used = RankReader(), set()
     for rank in mcore_ranks.ranks(model.degrees):
         used.add(member := _member(rank, model.degrees))
         saved = torch_save.Saved(files[member])
         state = {_usual_name(key): value for key, value in saved.mapping(saved.value).items()}
-        tensors = reader.weights(saved, state)
-        buffers |= {key: tensors.pop(key) for key in list(tensors) if key.endswith(_FREQUENCIES)}
-        reader.held.append(Held(rank, 0, tensors, saved.label))
+        reader.held.append(Held(rank, 0, reader.weights(saved, state), saved.label))
     if stray := [
         name for name in files if name.rpartition("/")[2] == _WEIGHTS and name not in used
     ]:
@@ -129,9 +126,10 @@ def _read_ranks(
         )
     spec = mcore_names.spec_of(reader.keys)
     found, style = reader.find(architecture, model.degrees, _names(spec, config))
-    extras = {"buffers": buffers, "stateful": mcore_ranks.stateful_modules(reader.keys)}
+    extras = {"stateful": mcore_ranks.stateful_modules(reader.keys)}
     style, lost = replace(style, names=spec), reader.left_behind
-    return replace(model, tensors=found, style=style, extras=extras, left_behind=lost), used
+    model = replace(model, tensors=found, buffers=reader.buffers, style=style)
+    return replace(model, extras=extras, left_behind=lost), used
 
 
 def _usual_name(key: str) -> str:
@@ -143,7 +141,8 @@ def _read_distributed(
     model: Model, architecture: Architecture, files: Listing, config: Settings
 ) -> tuple[Model, set[str]]:
     found = distributed.read(files)
-    stored = {_usual_name(k): v for k, v in found.tensors.items() if not k.endswith(_FREQUENCIES)}
+    stored = {_usual_name(k): v for k, v in found.tensors.items()}
+    model = replace(model, buffers=mcore_ranks.take_buffers(stored))
     tensors, _ = mcore_stacked.find(architecture, stored, files.label)
     style = Style("te", "te-grouped" if config.flag("moe_grouped_gemm") else "sequential")
     extras = {"stateful": mcore_ranks.stateful_modules(found.extra_states)}
@@ -167,32 +166,30 @@ def plan(model: Model, options: Options) -> Plan:
     degrees, native = options.degrees, model.format == "nemo"
     archive = chosen("archive", options.archive, ("plain", "gzip", "folder"), "NeMo")
     style, config = _style_and_config(model, options)
-    rows = _rows(model, config, options)
-    if (
-        rows != model.tensors[EMBEDDING].shape[0]
-        or _PINNED_ROWS in config
-        or not (native and model.vocabulary)
-    ):
+    multiple, rows = padding.for_target(model, config, options, native=native)
+    config[padding.MULTIPLE] = multiple
+    # NeMo works the rows out from the tokenizer, unless they are pinned.
+    if rows != model.stored_rows or config.get(_PINNED_ROWS) or not (native and model.vocabulary):
         config[_PINNED_ROWS] = rows
-    config[VOCAB_MULTIPLE] = mcore_settings.vocab_multiple(config, options)
-    told = tokenizer.size(model.assets) == model.rows or not (
-        model.vocabulary or rows != model.rows
-    )
-    carried, lost = assets.carry(
-        model, "nemo", **({} if told else {VOCABULARY: {"size": model.rows}})
-    )
-    small, config["tokenizer"] = _with_tokenizer(carried, config.get("tokenizer") or {})
+    carried, lost = assets.carry(model, "nemo", **padding.to_carry(model, rows))
+    small, config["tokenizer"] = _with_tokenizer(carried, config.get("tokenizer") or {}, model.path)
 
     names = _names(style.names, nemo_config.resolved(Settings(config, _CONFIG)))
     description = Description(model.described("NeMo"), model.with_rows(rows).tensors, names)
     partition = Partition(description, degrees, style)
+    buffers = model.buffers if native and style.names == model.style.names else {}
     text = nemo_config.dump(config, model.extras.get("document"))
     files = assets.contents({_CONFIG: text, **small})
     for rank in mcore_ranks.ranks(degrees):
-        files[_member(rank, degrees)] = _rank_file(model, partition, rank)
+        files[_member(rank, degrees)] = _rank_file(model, partition, rank, buffers)
     if archive != "folder":
         files = {".": tar.gzipped(tar.content(files)) if archive == "gzip" else tar.content(files)}
-    return Plan(files, lost + model.trimmed_to(rows))
+    notes = (
+        (_TOKENIZER_NOTE,)
+        if not native and config["tokenizer"].get("library") == "huggingface"
+        else ()
+    )
+    return Plan(files, lost + model.trimmed_to(rows), notes, keeps_buffers=bool(buffers))
 
 
 def _style_and_config(model: Model, options: Options) -> tuple[Style, dict[str, Any]]:
@@ -223,38 +220,36 @@ def _style_and_config(model: Model, options: Options) -> tuple[Style, dict[str, 
     return style, nemo_config.with_degrees(config, degrees)
 
 
-def _rows(model: Model, config: Mapping[str, Any], options: Options) -> int:
-    multiple = mcore_settings.vocab_multiple(config, options)
-    stored, tp = model.tensors[EMBEDDING].shape[0], options.degrees.tp
-    # A size that was pinned, and that is not just what the padding rule gives, was meant.
-    by_rule = stored == rounded_up(model.rows, multiple * model.degrees.tp)
-    meant = config.get(_PINNED_ROWS) == stored and not by_rule and options.vocab_multiple is None
-    return stored if meant and stored % tp == 0 else rounded_up(model.rows, multiple * tp)
-
-
-def _with_tokenizer(files: Assets, section: Mapping[str, Any]) -> tuple[Assets, dict[str, Any]]:
+def _with_tokenizer(
+    files: Assets, section: Mapping[str, Any], source: Path
+) -> tuple[Assets, dict[str, Any]]:
     """The tokenizer's files as NeMo names them, and the settings that refer to them."""
     files, section = dict(files), dict(section)
     if tokenizer.MODEL in files and not section.get("model"):
         section |= {"library": "sentencepiece", "type": None}
-    elif tokenizer.VOCABULARY in files and not section.get("vocab_file"):
+    elif tokenizer.is_for_transformers(files) and not section.get("library"):
+        section |= {"library": "huggingface", "type": str(source.resolve()), "use_fast": True}
+    elif tokenizer.VOCABULARY in files and not section.get("library"):
         section |= {"library": "megatron", "type": "GPT2BPETokenizer"}
     for key, usual in _TOKENIZER_FILES.items():
-        if usual in files:
-            member = str(section.get(key)).removeprefix("nemo:")
-            if not re.fullmatch(r"[0-9a-f]{32}_[^/\\\0]+", member):
-                member = f"{hashlib.sha256(usual.encode()).hexdigest()[:32]}_{usual}"
-            files[member], section[key] = files.pop(usual), f"nemo:{member}"
+        reference = section.get(key) or ""
+        member = str(reference).removeprefix("nemo:")
+        if usual not in files:
+            section |= {key: None} if member != reference and member not in files else {}
+            continue
+        if not _MEMBER_NAME.fullmatch(member):
+            member = f"{hashlib.sha256(usual.encode()).hexdigest()[:32]}_{usual}"
+        files[member], section[key] = files.pop(usual), f"nemo:{member}"
     return files, section
 
 
-def _rank_file(model: Model, partition: Partition, rank: Rank) -> Content:
+def _rank_file(model: Model, partition: Partition, rank: Rank, buffers: Tensors) -> Content:
     spec = partition.style.names
     if spec == "legacy":
         state: dict[str, Any] = partition.state(rank)
     else:
         stateful = model.extras.get("stateful", ()) if spec == "te" else ()
         state = mcore_ranks.with_extra_states(partition, rank, 0, stateful)
-    if spec == model.style.names:
-        state |= model.extras.get("buffers", {})
-    return torch_save.content({f"model.{key}": value for key, value in state.items()})
+    return torch_save.content(
+        {f"model.{key}": value for key, value in {**state, **buffers}.items()}
+    )

@@ -134,5 +134,5 @@ def _with_assets(folder: Path, tensors: Tensors, frozen: Model | None) -> Model:
         ),
         settings={**carried, **model.settings},
         assets=found,
-        left_behind=model.left_behind + others,
+        left_behind=others,
     )
