@@ -124,7 +124,7 @@ def _read_parquet(path: Path, file: BinaryIO, limit: int) -> Iterator[Record]:
         from pyarrow import parquet
     except ImportError:
         raise UsageError(
-            f"Reading {path} needs pyarrow. Run: pip install 'shardwise[parquet]'"
+            f"Reading {path} needs pyarrow. Run: pip install pyarrow"
         ) from None
     number = 0
     try:
