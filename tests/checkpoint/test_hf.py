@@ -145,6 +145,7 @@ def test_an_unknown_family_passes_through_but_is_not_translated(tmp_path, conver
     save_file(tensors, source / "model.safetensors")
     (source / "config.json").write_text('{"model_type": "novel"}')
     assert_same_bits(safetensors_in(convert(source)), tensors)
+    assert "model_type='novel' is not known" in sources.read(source).notes[0]
     with pytest.raises(sw.UsageError, match="'novel'"):
         convert(source, to="megatron")
 

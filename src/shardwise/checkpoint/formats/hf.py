@@ -19,7 +19,7 @@ from shardwise.checkpoint.formats import hf_classes, hf_names
 from shardwise.checkpoint.formats.hf_classes import CLASSES
 from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, Tensors, chosen
 from shardwise.checkpoint.settings import Settings, json_bytes, read_json
-from shardwise.errors import UsageError
+from shardwise.errors import UsageError, did_you_mean
 
 CONFIG = "config.json"
 SHARD_BYTES = 5_000_000_000
@@ -80,7 +80,7 @@ def _read_file(path: Path) -> dict[str, LazyTensor]:
 def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
     """The model whose tensors are stored under any of the spellings that transformers loads."""
     if hf_classes.class_of(config) is None:
-        return Model("hf", path, None, stored, settings={"hf": config})
+        return Model("hf", path, None, stored, settings={"hf": config}, notes=(_unknown(config),))
     model_type, settings = config["model_type"], Settings(config, str(path / CONFIG))
     architecture, rows = hf_classes.read_config(settings), settings.size("vocab_size")
     buffers = {name: tensor for name, tensor in stored.items() if _DERIVED.fullmatch(name)}
@@ -105,6 +105,15 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
         settings={"hf": config},
         buffers=buffers,
     )
+
+
+def _unknown(config: Mapping[str, Any]) -> str:
+    model_type = config.get("model_type")
+    consequence = "so its tensors keep their names and are not checked against its configuration."
+    if config.get("quantization_config"):
+        return f"The model is quantized, {consequence}"
+    hint = did_you_mean(str(model_type), CLASSES)
+    return f"model_type={model_type!r} is not known here, {consequence}{hint}"
 
 
 def _with_root(model_type: str, stored: Tensors) -> Tensors:

@@ -9,7 +9,7 @@ import yaml
 
 from shardwise.checkpoint.architecture import Architecture
 from shardwise.checkpoint.engine.files import Extent
-from shardwise.checkpoint.errors import parsing
+from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.checkpoint.formats import mcore_settings
 from shardwise.checkpoint.model import Degrees
 from shardwise.checkpoint.settings import Settings
@@ -72,8 +72,14 @@ for _dialect in (_Loader, _Dumper):
 
 def load(file: Extent) -> tuple[dict[str, Any], dict[str, Any] | None]:
     """The model's settings, and the document if they are only its `model` section."""
-    with parsing(file.label, "YAML mapping"):
-        document = {**yaml.load(file.read(_CONFIG_LIMIT), _Loader)}
+    text = file.read(_CONFIG_LIMIT)
+    try:
+        document = yaml.load(text, _Loader)
+    except Exception as error:  # PyYAML lets the errors of its dates and numbers through.
+        reason = " ".join(str(error).replace('"<byte string>", ', "").split())
+        raise DamagedCheckpoint(f"{file.label} is not plain YAML ({reason}). Correct it.") from None
+    if not isinstance(document, dict):
+        raise DamagedCheckpoint(f"{file.label} must hold `key: value` lines. Correct it.")
     nested = isinstance(document.get("model"), dict)
     return (document["model"], document) if nested else (document, None)
 
