@@ -54,7 +54,10 @@ def assert_agree(contenders):
     ours, *peers = (function() for function in contenders.values())
     for mine, theirs in itertools.chain(*(zip(ours, peer, strict=True) for peer in peers)):
         tolerance = 1e-4 if mine.dtype == torch.float32 else 2e-2
-        assert (mine - theirs).abs().max() <= tolerance * theirs.abs().max()
+        allowed = tolerance * theirs.max()
+        # In pieces: whole temporaries would take longer than the benchmark.
+        pieces = zip(mine.flatten().split(2**18), theirs.flatten().split(2**18), strict=True)
+        assert all((a - b).abs().max() <= allowed for a, b in pieces)
 
 
 def time_training(shape, dtype, rounds):

@@ -29,10 +29,10 @@ class Projection(NamedTuple):
 
 
 class _Rows(NamedTuple):
-    """One row a slot: `matrix[index]`, or `matrix` itself."""
+    """One row a slot: `matrix[rows]`, or `matrix` itself."""
 
     matrix: Tensor
-    index: Tensor | None = None
+    rows: Tensor | None = None
 
 
 def forward(

@@ -44,6 +44,7 @@ class Matrix(ctypes.Structure):
         ("group_stride", ctypes.c_int64),
         ("index", ctypes.c_void_p),
     )
+    transposed: bool
     _alive: tuple[Tensor | None, ...]
 
     @classmethod
