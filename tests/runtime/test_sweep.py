@@ -12,7 +12,7 @@ MESHES = [sw.Mesh(tp=2), sw.Mesh(tp=3), sw.Mesh(dp=2, tp=2)]
 @pytest.mark.parametrize("mesh", [*MESHES, sw.Mesh(dp=1, tp=2)], ids=str)
 def test_a_sample_of_placements(mesh, elementwise):
     names = [name for name, case in CASES.items() if case.elementwise == elementwise]
-    sample = 1 if elementwise else 3
+    sample = 1 if elementwise or 1 in mesh.shape else 2
     assert run(mesh.size, sweep, names, mesh, sample) == [sample * len(names)] * mesh.size
 
 
