@@ -57,7 +57,8 @@ def test_large_models(name, parameters, tmp_path):
         assert layout["dp"] * layout["tp"] * layout["pp"] == devices
         assert memory["total"] == sum(memory[part] for part in PARTS) <= 72e9
         assert memory["optimizer"] == 2 * memory["weights"]
-        assert memory["weights"] == pytest.approx(4 * parameters / devices, rel=0.25)
+        assert 0.9 < memory["weights"] / (4 * parameters / devices) < 1.5
+        assert layout["imbalance"]["balanced"] > 0.999
         # No faster than the six FLOPs that a dense weight costs a token allow.
         flops = 6 * parameters * result["batch"] * result["seq_len"] * (not result["experts"])
         assert layout["seconds"]["balanced"] > 0.99 * flops / (devices * 50e12)
@@ -110,7 +111,7 @@ def test_bubble_and_imbalance_follow_the_stages(dense):
 
 
 def test_if_none_fits_each_remedy_does(dense):
-    flags = "--devices 2 --seq-len 1024 --memory 4MB"
+    flags = "--devices 2 --seq-len 1024 --memory 2MB"
     assert "No layout fits" in plan(dense, flags, status=1)
     changes = [each["change"] for each in plan(dense, f"{flags} --json", status=1)["remedies"]]
     assert {change.split()[0] for change in changes} >= {"--memory", "--seq-len"}

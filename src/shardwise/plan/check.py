@@ -130,7 +130,7 @@ def _step(blueprint: Blueprint) -> list[_Step]:
 
 
 def _fill(held: Holding, seed: int) -> None:
-    """Norms, biases and LoRA's B are random too: at their initial 1 and 0 they would hide faults."""
+    """Norms, biases and LoRA's B are random too: as 1 and 0 they would hide faults."""
     shape = held.part.shape
     mean, std = (0.5, 0.2) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)
 

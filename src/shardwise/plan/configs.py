@@ -35,7 +35,7 @@ def layer_kinds(blueprint: Blueprint) -> list[tuple[bool, str | None]]:
 
 def with_layers(blueprint: Blueprint, layers: Sequence[int]) -> dict[str, Any]:
     """The values of a configuration whose layers are like the given ones of the model."""
-    values = blueprint.config.to_dict() | {"num_hidden_layers": len(layers)}
+    values: dict[str, Any] = blueprint.config.to_dict() | {"num_hidden_layers": len(layers)}
     if values.get("layer_types"):
         values["layer_types"] = [values["layer_types"][index] for index in layers]
     if "mlp_only_layers" in values:

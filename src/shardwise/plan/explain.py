@@ -85,8 +85,8 @@ class _Watcher(TorchFunctionMode):
         # The runtime gives a weight its layout by indexing it.
         reads_weight = name != "getitem" and any(isinstance(x, nn.Parameter) for x in operands)
         if results and (name == "attention" or reads_weight or any(map(layout_of, results))):
-            tensors = (list(map(_describe, each)) for each in (operands, results))
-            self._ops.append(Op(self._path[-1], name, *tensors, collectives=self._take()))
+            before, after = (list(map(_describe, each)) for each in (operands, results))
+            self._ops.append(Op(self._path[-1], name, before, after, self._take()))
         return result
 
     def _list_moves(self) -> None:

@@ -108,7 +108,7 @@ def _losers(plan: Json) -> Iterator[str]:
 
 def _assumptions(plan: Json) -> Iterator[str]:
     machine = plan["machine"]
-    yield "Cost model: a step is matmul FLOPs at a fixed rate, ring collectives, and the 1F1B bubble."
+    yield "Cost model: matmul FLOPs at a fixed rate, ring collectives, and the 1F1B bubble"
     rows = [
         [f"--tflops {machine['tflops']:g}", "sustained by a device"],
         [f"--node-size {machine['node_size']}", "devices in a node"],

@@ -14,6 +14,7 @@ from shardwise.plan.estimate import Estimate, estimate
 from shardwise.plan.machine import Machine
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Pass, Trace, Tracer
+from shardwise.runtime.transport import Collective
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.options import TrainOptions, comma_separated, flag
 from shardwise.train.topology import arrange
@@ -118,18 +119,19 @@ class Planner:
 
     def _guess(self, request: Request, blueprint: Blueprint) -> Estimate:
         options = dataclasses.replace(blueprint.options, micro_batch=1, recompute=False)
-        trace = _scaled(self.tracer.trace(_under(blueprint, options)), blueprint)
-        return self._estimate(request, blueprint, trace)
+        row, again = self.tracer.trace(_under(blueprint, options)), 0.0
+        if blueprint.options.recompute:
+            # Recomputation stops once it has all that backward needs, short of the layer's end.
+            once, twice = (self._one_row(request, recompute) for recompute in (False, True))
+            again = (twice.flops - once.flops) / sum(block.forward.flops for block in once.layers)
+        return self._estimate(request, blueprint, _scaled(row, blueprint, again))
 
     def _estimate(self, request: Request, blueprint: Blueprint, trace: Trace) -> Estimate:
-        alone = self.one_device(request.with_options(recompute=False))
-        row = self.tracer.trace(alone)
-        flops = sum(
-            b.forward.flops + b.backward.flops for b in (row.embedding, *row.layers, row.head)
-        )
-        if blueprint.options.recompute:
-            flops += sum(block.forward.flops for block in row.layers)
-        return estimate(blueprint, trace, request.machine, flops)
+        row = self._one_row(request, blueprint.options.recompute)
+        return estimate(blueprint, trace, request.machine, row.flops)
+
+    def _one_row(self, request: Request, recompute: bool) -> Trace:
+        return self.tracer.trace(self.one_device(request.with_options(recompute=recompute)))
 
     def _layouts(self, request: Request) -> tuple[list[Blueprint], list[tuple[str, str]]]:
         alone, layouts, impossible = self.one_device(request), [], {}
@@ -219,31 +221,34 @@ def _micro_batch_sizes(layout: Blueprint) -> list[int]:
     return sizes[::-1]
 
 
-def _scaled(row: Trace, blueprint: Blueprint) -> Trace:
-    """From one row with nothing recomputed. What is kept grows with the rows; the rest is as is."""
+def _scaled(row: Trace, blueprint: Blueprint, again: float) -> Trace:
+    """From one row with nothing recomputed. `again` is the share of a layer that runs twice."""
     rows, recompute = blueprint.topology.micro_batch, blueprint.options.recompute
 
-    def scale(*passes: Pass, events: list[Any]) -> Pass:
-        sent = [dataclasses.replace(c, bytes=c.bytes * rows) for p in passes for c in p.collectives]
-        return Pass(events, sent, rows * sum(each.flops for each in passes))
+    def sent(each: Pass, times: float) -> list[Collective]:
+        return [dataclasses.replace(c, bytes=round(c.bytes * times)) for c in each.collectives]
 
-    def block(one: Block, is_layer: bool) -> Block:
-        forward, backward, again = one.forward, one.backward, is_layer and recompute
-        more = forward.net * (-1 if again else rows - 1) if is_layer else 0
-        return Block(
-            one.weights,
-            scale(forward, events=[*forward.events, Span(max(more, 0), more)]),
-            scale(
-                backward,
-                *[forward] * again,
-                events=backward.events and [Span(max(-more, 0), -more), *backward.events],
-            ),
-        )
+    def scaled(each: Pass) -> Pass:
+        return Pass(list(each.events), sent(each, rows), each.flops * rows)
 
-    layers = {key: block(one, True) for key, one in {id(one): one for one in row.layers}.items()}
+    def block(one: Block) -> Block:
+        return Block(one.weights, scaled(one.forward), scaled(one.backward))
+
+    def layer(one: Block) -> Block:
+        """What it keeps for backward grows with the rows, unless it is recomputed."""
+        grown, more = block(one), one.forward.net * (-1 if recompute else rows - 1)
+        grown.forward.events.append(Span(max(more, 0), more))
+        if grown.backward.events:
+            grown.backward.events.insert(0, Span(max(-more, 0), -more))
+        if recompute:
+            grown.backward.collectives += sent(one.forward, rows * again)
+            grown.backward.flops += grown.forward.flops * again
+        return grown
+
+    layers = {key: layer(one) for key, one in {id(one): one for one in row.layers}.items()}
     return Trace(
-        block(row.embedding, False),
+        block(row.embedding),
         [layers[id(one)] for one in row.layers],
-        block(row.head, False),
+        block(row.head),
         row.boundary_bytes * rows,
     )

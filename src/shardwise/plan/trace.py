@@ -82,6 +82,11 @@ class Trace:
     boundary_bytes: int
     """Of the hidden states that one stage passes to the next."""
 
+    @property
+    def flops(self) -> float:
+        blocks = (self.embedding, *self.layers, self.head)
+        return sum(block.forward.flops + block.backward.flops for block in blocks)
+
 
 class Tracer:
     """Traces layouts of one model. Those that differ only in dp or pp share their trace."""
