@@ -13,16 +13,21 @@ constexpr int kMostDotRows = 32;
 constexpr int kMostDotColumns = 16;
 constexpr int kMostScaledRows = 4;
 
-// Calls body(position, vectors) along kStreams lines from `first` on, and fetches the lines that
-// follow them. Past the last line, the last is repeated.
+// The lines are dealt into kStreams runs of this many. Long runs suit the CPU's own prefetcher.
+inline int64_t run_length(int64_t lines) { return ceil_div(lines, kStreams); }
+
+// Calls body(position, vectors) along line `step` of each run, and fetches lines that follow.
+// Past the last line, the last is repeated.
 template <class Reader, class Body>
-SHARDWISE_INLINE void sweep(const Reader& reader, int64_t first, const Body& body) {
-  const auto place = [&](int s) { return std::min(first + s, reader.lines() - 1); };
+SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, const Body& body) {
+  const auto place = [&](int s, int ahead = 0) {
+    return std::min(s * run_length(reader.lines()) + step + ahead, reader.lines() - 1);
+  };
   const decltype(reader.line(0)) lines[kStreams] = {reader.line(place(0)), reader.line(place(1)),
                                                     reader.line(place(2)), reader.line(place(3))};
   const char* next[kStreams];
   SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-    next[s] = reader.matrix.template line<char>(place(kStreams + s));
+    next[s] = reader.matrix.template line<char>(place(s, 1));
   }
   Vec vectors[kStreams];
   const int64_t whole = reader.whole_words();
@@ -51,13 +56,13 @@ SHARDWISE_INLINE Quad sum_each(const Vec (&v)[kStreams]) {
 
 // b's lines run along k: each sum is a dot product.
 template <class Words, int kRows, class Reader>
-__attribute__((noinline)) void add_dot_products(const Reader b, int64_t column, const RowMajor a,
+__attribute__((noinline)) void add_dot_products(const Reader b, int64_t step, const RowMajor a,
                                                 const RowMajor sums) {
   Vec dots[kRows][kStreams];
   SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
     SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) dots[i][s] = Vec{};
   }
-  sweep(b, column, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
+  sweep(b, step, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
     SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
       const Vec row = load(a.at(i, k));
       SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
@@ -66,18 +71,23 @@ __attribute__((noinline)) void add_dot_products(const Reader b, int64_t column, 
     }
   });
   SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
-    write(sums.at(i, column), read<Quad>(sums.at(i, column)) + sum_each(dots[i]));
+    const Quad totals = sum_each(dots[i]);
+    SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const int64_t column = s * run_length(b.lines()) + step;
+      if (column < b.lines()) *sums.at(i, column) += totals[s];
+    }
   }
 }
 
 // b's lines run along n: each is scaled and added to each row of sums.
 template <int kRows, class Reader>
 void add_scaled_lines(const Reader b, const RowMajor a, const RowMajor sums) {
-  for (int64_t k = 0; k < b.lines(); k += kStreams) {
-    const int64_t count = b.lines() - k;
+  const int64_t run = run_length(b.lines());
+  for (int64_t k = 0; k < run; ++k) {
+    const int64_t count = ceil_div(b.lines() - k, run);
     Vec scales[kRows][kStreams];
     for (int i = 0; i < kRows; ++i) {
-      for (int s = 0; s < kStreams; ++s) scales[i][s] = splat(*a.at(i, k + s));
+      for (int s = 0; s < kStreams; ++s) scales[i][s] = splat(*a.at(i, s * run + k));
     }
     sweep(b, k, [&](int64_t j, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
       SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
@@ -112,11 +122,11 @@ template <class Words>
 void multiply_few_by_dots(const Product& p) {
   with_running_sums<Words>(p, [&](const RowMajor& a, const RowMajor& sums) {
     Words::template with_reader<true>({p.b, p.k, p.n}, [&](const auto& b) {
-      for (int64_t column = 0; column < p.n; column += kStreams) {
+      for (int64_t step = 0; step < run_length(p.n); ++step) {
         for (int64_t row = 0, rows; row < p.m; row += rows) {
           rows = even_piece(p.m - row, kDotRows);
           with_constant<kDotRows>(rows, [&](auto count) {
-            add_dot_products<Words, count>(b, column, a.from(row), sums.from(row));
+            add_dot_products<Words, count>(b, step, a.from(row), sums.from(row));
           });
         }
       }
