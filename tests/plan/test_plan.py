@@ -106,7 +106,8 @@ def test_bubble_and_imbalance_follow_the_stages(dense):
         plan(dense, f"{flags} --stage-layers {s}")["layouts"] for s in ("2,2", "1,3")
     )
     assert even["bubble"] == pytest.approx(1 / 7, abs=0.03)
-    assert 1 < even["imbalance"] < 1.15 and 1.5 < uneven["imbalance"] < 1.6
+    assert 1 < even["imbalance"]["balanced"] < 1.15
+    assert 1.5 < uneven["imbalance"]["balanced"] < 1.6
     assert even["traffic"]["pp"] == 6 * 32 * 48 * 4
 
 
