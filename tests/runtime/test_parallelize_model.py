@@ -21,7 +21,7 @@ def assert_same_gradients(model, whole):
 
 
 def own_loop(family, axes, options, folder):
-    whole, mesh = tiny_model(family), sw.Mesh(**axes)
+    whole, mesh = tiny_model(family, experts_implementation="eager"), sw.Mesh(**axes)
     model = sw.parallelize(copy.deepcopy(whole), mesh, strict=True, **options)
     replica = mesh.coordinate(dist.get_rank())[mesh.axis("dp")] if "dp" in axes else 0
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.5) for each in (whole, model)]
@@ -68,7 +68,9 @@ def test_a_users_own_loop_equals_one_device(family, axes, options, tmp_path):
 
 def tied_router(recompute):
     """Every router row is the same, so all tokens go to the same experts."""
-    whole = tiny_model("mixtral", num_local_experts=3, num_experts_per_tok=1).train()
+    whole = tiny_model(
+        "mixtral", num_local_experts=3, num_experts_per_tok=1, experts_implementation="eager"
+    ).train()
     for layer in whole.model.layers:
         nn.init.zeros_(layer.mlp.gate.weight)
     model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(dp=4), ep=4)

@@ -52,7 +52,7 @@ def test_a_config_file_gives_what_flags_would(tmp_path, name, text):
         ("lora: true", "lora is True, but must be a whole number"),
         ("dtype: fp8", "one of fp32, bf16"),
         ("batch: 0", "--batch 0 must be"),
-        ("lr: .nan", "finite"),
+        ("lr: nan", "finite"),
         ("steps: 1\nepochs: 1", "Give one"),
         ("lora_alpha: 4", "Add --lora"),
     ],

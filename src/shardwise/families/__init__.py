@@ -4,4 +4,15 @@ from shardwise.families.family import Config, Experts, Family, Projection, Sizes
 from shardwise.families.known import FAMILIES, family_of
 from shardwise.families.patterns import lookup, matches
 
-__all__ = ["FAMILIES", "Config", "Experts", "Family", "Projection", "Sizes", "Table", "family_of", "lookup", "matches"]
+__all__ = [
+    "FAMILIES",
+    "Config",
+    "Experts",
+    "Family",
+    "Projection",
+    "Sizes",
+    "Table",
+    "family_of",
+    "lookup",
+    "matches",
+]

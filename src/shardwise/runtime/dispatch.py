@@ -34,11 +34,12 @@ class Dispatch:
         one_each = [1] * len(sent)
         received = all_to_all(sent, mesh, _AXES, one_each, one_each, cause="dispatch counts")
         # The layer's one read by the host: an all-to-all takes its sizes from there.
-        self._sent, self._received = (
+        counts: Sequence[Sequence[int]] = (
             assumed_counts.get()(self._tokens)
             if sent.is_meta
             else torch.stack([sent, received]).tolist()
         )
+        self._sent, self._received = counts
         self._rows_N = wanted.nonzero_static(size=sum(self._sent))[:, 1]
 
     def send(self, x_TH: Tensor) -> Tensor:

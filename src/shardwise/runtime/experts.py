@@ -12,7 +12,7 @@ from shardwise.runtime.api import from_local, reshard, shard_tensor
 from shardwise.runtime.collectives import fan_out, with_adjoint
 from shardwise.runtime.dispatch import Dispatch
 from shardwise.runtime.groups import current_rank
-from shardwise.runtime.tensor import layout_of
+from shardwise.runtime.tensor import ShardedTensor, layout_of
 
 
 def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None) -> Mesh:
@@ -110,7 +110,7 @@ class _Region:
 
 
 def _local(x: Tensor, mesh: Mesh, placement: Placement, gradient: Placement) -> Tensor:
-    sharded = from_local(x, mesh, [Replicate()], x.shape) if layout_of(x) is None else x
+    sharded = x if isinstance(x, ShardedTensor) else from_local(x, mesh, [Replicate()], x.shape)
     return sharded.local([placement], grad_placements=[gradient])
 
 

@@ -25,6 +25,7 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 import torch.distributed as dist
+from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
 
 from shardwise.errors import UsageError
 from shardwise.families import FAMILIES
@@ -94,7 +95,7 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
     If a rank raises or dies, the others are ended and its cause is raised here.
     """
     if world_size == 1:
-        join_group(device_type, 0, timeout, store=dist.HashStore(), rank=0, world_size=1)
+        join_group(device_type, 0, timeout, store=HashStore(), rank=0, world_size=1)
         try:
             return function()
         finally:
@@ -182,7 +183,7 @@ def _work(
     torch.set_num_threads(threads)
     share_cores(world_size)
     try:
-        shared = dist.FileStore(str(store), world_size)
+        shared = FileStore(str(store), world_size)
         join_group(device_type, rank, timeout, store=shared, rank=rank, world_size=world_size)
         report = _Report(rank, 0.0, result=function())
     except KeyboardInterrupt:

@@ -8,9 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.layout import Replicate
-from shardwise.runtime.api import from_local, reshard
-from shardwise.runtime.tensor import layout_of
+from shardwise.runtime.api import from_local
+from shardwise.runtime.tensor import ShardedTensor
 from shardwise.train.micro_batch import MicroBatch
 
 _NO_EXPERT = -1
@@ -58,15 +57,14 @@ def balance_loss(logits_TE: Tensor, ids_TK: Tensor, real_BS: Tensor) -> tuple[Te
 
 
 def _whole(x: Tensor) -> Tensor:
-    return x if layout_of(x) is None else reshard(x, [Replicate()]).local()
+    return x.full() if isinstance(x, ShardedTensor) else x
 
 
 def _carrying(x: Tensor, loss: Tensor) -> Tensor:
-    layout = layout_of(x)
-    if layout is None:
+    if not isinstance(x, ShardedTensor):
         return _CarryLoss.apply(x, loss)
     local = _CarryLoss.apply(x.local(), loss)
-    return from_local(local, layout.mesh, layout.placements, layout.shape)
+    return from_local(local, x.mesh, x.placements, x.shape)
 
 
 class _CarryLoss(torch.autograd.Function):

@@ -133,7 +133,8 @@ def _pieces(run: Run, trainer: Trainer) -> Iterator[Piece]:
 
 
 def _newest_whole(folder: RunFolder, trainer: Trainer) -> StoredTraining | None:
-    mesh, damage = trainer.mesh, {}
+    mesh = trainer.mesh
+    damage: dict[int, str] = {}
 
     def set_aside() -> None:
         for damaged, cause in damage.items():

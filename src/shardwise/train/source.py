@@ -134,7 +134,8 @@ def _write_fresh_assets(
         place = assets.with_name("bytes")
         byte_tokenizer().save_pretrained(place)
     _replace_tokenizer(assets, place, data_options)
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING[type(config)].__name__]
+    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    config.architectures = [model_class.__name__]
     config.save_pretrained(assets)
     if (own := beside / "generation_config.json").is_file():
         shutil.copyfile(own, assets / own.name)

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.layout import Layout, Partial, Replicate, Shard
-from shardwise.runtime.api import from_local, reshard
-from shardwise.runtime.tensor import layout_of
+from shardwise.runtime.api import from_local
+from shardwise.runtime.tensor import ShardedTensor
 from shardwise.train.attention import register_packed_attention
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.linear import Linear
@@ -66,6 +66,7 @@ class Stage(nn.Module):
     def forward(self, entering: Tensor, *, number: Tensor) -> Tensor:
         """From the previous stage's hidden states to this one's; on the last, to a scaled loss."""
         batch = self._micro_batches[int(number)]
+        inputs: dict[str, Any]
         if self.is_first:
             inputs = {"input_ids": batch.input_ids}
         else:
@@ -76,17 +77,17 @@ class Stage(nn.Module):
         ).last_hidden_state
         if self.is_last:
             return self._loss(hidden, batch)
-        if layout_of(hidden) is not None:
-            hidden = reshard(hidden, self._boundary.placements).local()
+        if isinstance(hidden, ShardedTensor):
+            hidden = hidden.local(self._boundary.placements)
         # The schedule sends a gradient back even to a stage in which nothing trains.
         return hidden if hidden.requires_grad else hidden.requires_grad_(torch.is_grad_enabled())
 
     def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        if layout_of(hidden) is not None:
+        if isinstance(hidden, ShardedTensor):
             hidden = hidden.local([Replicate()], grad_placements=[Partial()])
         weight = self.get_submodule(self.family.head).weight
         assert isinstance(weight, Tensor)
-        if layout_of(weight) is not None:
+        if isinstance(weight, ShardedTensor):
             weight = weight.local()
         predicting = hidden.flatten(0, 1).index_select(0, batch.predicting)
         loss = summed_cross_entropy(predicting, weight, batch.targets, self._head)
