@@ -23,6 +23,7 @@ from shardwise.checkpoint.engine import output
 from shardwise.checkpoint.summary import summarize
 from tests.checkpoint.by_rank import LegacyNemo
 from tests.checkpoint.common import (
+    assert_same_bits,
     differences,
     edit_json,
     edit_rank_files,
@@ -253,6 +254,10 @@ def check_damaged_copy(outputs, name, data):
     try:
         summarize(model := sources.read(source))
         sw.convert_checkpoint(source, outputs / "out", force=True)
+        if model.architecture is None:  # Its model_type was hit, so it passed through as it is.
+            assert "not known" in model.notes[0]
+            assert_same_bits(safetensors_in(outputs / "out"), safetensors_in(outputs / "source"))
+            return
         changed = compare(model, sources.read(outputs / "source")).differences
         assert not changed or path.suffix == ".safetensors" or model.rows != 4
     except sw.UsageError:
