@@ -35,8 +35,9 @@ class Span:
 class Meter(compat.TorchDispatchMode):
     """`slots` is how many pairs of a token and an expert each call of the experts computes."""
 
-    def __init__(self, slots: float) -> None:
+    def __init__(self, slots: float, embedding_shape: torch.Size) -> None:
         super().__init__()
+        self._embedding_shape = embedding_shape
         self.flops, self._slots = 0.0, slots
         self._peak = self._net = 0
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -52,6 +53,10 @@ class Meter(compat.TorchDispatchMode):
             if name in _EXPERTS:
                 with self:
                     return _EXPERTS[name](_ShapeSteps(self, self._slots), *args)
+            # autograd sums a tied weight's two gradients in place, except under a mode like this.
+            is_sum = name == "aten::add.Tensor" and compat.in_backward()
+            if is_sum and args[0].shape == self._embedding_shape and not torch.is_grad_enabled():
+                return args[0]
             result = func(*args, **kwargs)
             if not func.is_view:
                 self.flops += self._flops(name, args, kwargs)

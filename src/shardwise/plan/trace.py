@@ -153,7 +153,9 @@ def record(
     stage.begin_step([MicroBatch(data.batch(range(rows)), _META)], 1.0)
     _fuse_attention(stage)
     prepare(stage)
-    meter, number = Meter(routing.slots(blueprint.seq_len)), torch.zeros(1, dtype=torch.int64)
+    embedding = stage.get_parameter(f"{stage.family.embedding}.weight")
+    meter = Meter(routing.slots(blueprint.seq_len), embedding.shape)
+    number = torch.zeros(1, dtype=torch.int64)
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)
         with meter:
