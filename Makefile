@@ -42,10 +42,10 @@ constraints: .venv/tools
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/product: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
+.venv/product: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/* csrc/*/*) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/tools: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*) | $(BIN)/python
+.venv/tools: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/* csrc/*/*) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch .venv/product $@

@@ -7,7 +7,6 @@ from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
-from torch.distributed.tensor.debug import _clear_sharding_prop_cache
 from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -48,8 +47,6 @@ def blueprint_of(family, sizes, seq_len, **options):
 
 
 def _trainer(blueprint):
-    # In a reused process, DTensor's cache would hand back a mesh of a destroyed process group.
-    _clear_sharding_prop_cache()
     trainer = Trainer(blueprint, dist.get_rank(), torch.device("cpu"))
     for index, held in enumerate(trainer.holdings):
         # Replicas must agree, or ranks would route differently.

@@ -2,7 +2,6 @@
 
 import os
 import weakref
-from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -50,14 +49,16 @@ def process_group(mesh: Mesh, *axes: str | int) -> dist.ProcessGroup:
 
     Only the members take part in making it, so other ranks may be anywhere in their program.
     """
-    if not dist.is_initialized():
-        _start(mesh)
-    return _group_of(mesh.submesh(current_rank(mesh), *(axes or mesh.names)).ranks)
+    members = _members(mesh, *(axes or mesh.names))
+    world = dist.group.WORLD
+    return world if world and members == tuple(range(world.size())) else _group_of(members)
 
 
 def device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
     """The same mesh for FSDP2 and DTensor."""
-    groups = [process_group(mesh, name) for name in mesh.names]
+    # Never the default group. DTensor caches meshes by their ranks and finds their groups by name,
+    # so a name must mean the same ranks even after the process has joined another world.
+    groups = [_group_of(_members(mesh, name)) for name in mesh.names]
     # A cached mesh keeps its groups alive, so their ids cannot be reused while it is here.
     key = (mesh, device_type, *map(id, groups))
     made = _device_meshes.get(key)
@@ -68,12 +69,15 @@ def device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
     return made
 
 
-def _group_of(ranks: Sequence[int]) -> dist.ProcessGroup:
+def _members(mesh: Mesh, *axes: str | int) -> tuple[int, ...]:
+    if not dist.is_initialized():
+        _start(mesh)
+    return mesh.submesh(current_rank(mesh), *axes).ranks
+
+
+def _group_of(members: tuple[int, ...]) -> dist.ProcessGroup:
     world = dist.group.WORLD
     assert world is not None
-    members = tuple(ranks)
-    if members == tuple(range(world.size())):
-        return world
     known = _groups.setdefault(world, weakref.WeakValueDictionary())
     group = known.get(members)
     if group is None:
