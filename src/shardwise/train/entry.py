@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib.util
 import os
 import tempfile
 import time
@@ -143,7 +144,9 @@ def _begin(run: Run) -> bool:
 
 
 def _conclude(run: Run, outcome: Outcome) -> None:
-    if records := read_metrics(run.folder.metrics):
+    if not importlib.util.find_spec("matplotlib"):
+        warn("matplotlib is not installed, so the run draws no picture.")
+    elif records := read_metrics(run.folder.metrics):
         with writing("the picture", run.folder.root):
             draw(records, run.folder.picture)
     if outcome.ending == Ending.FINISHED:

@@ -15,12 +15,16 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
 import torch
-from zlib_ng import zlib_ng
 
 from shardwise.checkpoint.engine.lazy import LazyTensor, Leaf, along, bytes_of
 from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.errors import UsageError
 from shardwise.layout import Box
+
+try:
+    from zlib_ng.zlib_ng import crc32 as _crc32
+except ImportError:  # A bare checkout, as in `make gpu-check`. The same sums, more slowly.
+    from zlib import crc32 as _crc32  # type: ignore[assignment, unused-ignore]
 
 METADATA_LIMIT = 100_000_000
 """The largest header, index or configuration that is read, in bytes."""
@@ -175,7 +179,7 @@ def crc32(blocks: Iterable[bytes | memoryview]) -> int:
     """zlib-ng computes it with carry-less multiplication, many times as fast as zlib."""
     checksum = 0
     for block in blocks:
-        checksum = zlib_ng.crc32(block, checksum)
+        checksum = _crc32(block, checksum)
     return checksum
 
 
