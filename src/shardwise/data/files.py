@@ -123,9 +123,7 @@ def _read_parquet(path: Path, file: BinaryIO, limit: int) -> Iterator[Record]:
         import pyarrow
         from pyarrow import parquet
     except ImportError:
-        raise UsageError(
-            f"Reading {path} needs pyarrow. Run: pip install pyarrow"
-        ) from None
+        raise UsageError(f"Reading {path} needs pyarrow. Run: pip install pyarrow") from None
     number = 0
     try:
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
