@@ -14,9 +14,9 @@ from shardwise.checkpoint import (
     Adapter,
     DamagedCheckpoint,
     Piece,
+    base_checksums,
     open_model,
     open_training,
-    verify_base,
     write_manifest,
     write_rank,
 )
@@ -218,7 +218,8 @@ def test_a_changed_base_is_noticed_and_a_moved_one_can_be_named(tmp_path):
     flip_bit(tmp_path / "base" / "model.safetensors", -7)
     with pytest.raises(sw.UsageError, match=r"model.norm.weight in .* is not what .* trained on"):
         sw.convert_checkpoint(folder, tmp_path / "out", to="hf")
-    with pytest.raises(sw.UsageError, match="trained on"):
-        verify_base(open_training(folder))
-    verify_base(open_training(folder), tmp_path / "moved")
+    recorded = open_training(folder).adapter["base_crc32"]
+    assert base_checksums(tmp_path / "base") != recorded
+    shares = [base_checksums(tmp_path / "moved", rank, 2) for rank in range(2)]
+    assert shares[0] | shares[1] == recorded and not shares[0].keys() & shares[1].keys()
     sw.convert_checkpoint(folder, tmp_path / "out", to="hf", base=tmp_path / "moved")

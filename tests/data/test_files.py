@@ -115,7 +115,7 @@ def test_parquet(load, tmp_path, tokenizer, monkeypatch):
     with pytest.raises(UsageError, match="not a whole Parquet file"):
         load(saved(ROWS)[:-20], "a.parquet")
     monkeypatch.setitem(sys.modules, "pyarrow", None)
-    with pytest.raises(UsageError, match=r"shardwise\[parquet\]"):
+    with pytest.raises(UsageError, match="pip install pyarrow"):
         load(saved(ROWS), "a.parquet")
 
 

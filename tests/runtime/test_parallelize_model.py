@@ -20,6 +20,12 @@ def assert_same_gradients(model, whole):
     torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
 
 
+@torch.no_grad()
+def evaluate(model, ids):
+    """After which FSDP2 keeps some parameters gathered."""
+    model(ids)
+
+
 def own_loop(family, axes, options, folder):
     whole, mesh = tiny_model(family, experts_implementation="eager"), sw.Mesh(**axes)
     model = sw.parallelize(copy.deepcopy(whole), mesh, strict=True, **options)
@@ -30,6 +36,7 @@ def own_loop(family, axes, options, folder):
         whole(ids.flatten(0, 1), labels=ids.flatten(0, 1)).loss.backward()
         model(ids[replica], labels=ids[replica]).loss.backward()
         assert_same_gradients(model, whole)
+        evaluate(model, ids[replica])
         expected = nn.utils.clip_grad_norm_(whole.parameters(), 0.3)
         assert expected > 0.3
         torch.testing.assert_close(sw.clip_grad_norm_(model, 0.3), expected)
@@ -40,6 +47,7 @@ def own_loop(family, axes, options, folder):
 
     with pytest.raises(sw.UsageError, match=r"shardwise\.save_pretrained"):
         model.save_pretrained(folder)
+    evaluate(model, ids[replica])
     sw.save_pretrained(model, folder)
     loaded = AutoModelForCausalLM.from_pretrained(folder)
     torch.testing.assert_close(loaded.state_dict(), sw.full_state_dict(model), rtol=0, atol=0)
@@ -56,6 +64,7 @@ def own_loop(family, axes, options, folder):
         ("granitemoe", {"dp": 2, "tp": 2}, {"ep": 2}),
         ("qwen3_moe", {"tp": 2, "dp": 2}, {"ep": 4, "sequence_parallel": True}),
         ("mixtral", {"dp": 2, "tp": 2}, {}),
+        ("mixtral", {"tp": 4}, {"ep": 2, "etp": 1}),
     ],
 )
 def test_a_users_own_loop_equals_one_device(family, axes, options, tmp_path):

@@ -31,6 +31,8 @@ CASES = [
     (MOE, {"ep": 2, "pp": 2}),
     (MOE, {"ep": 4, "tp": 2, "sequence_parallel": True}),
     (MOE, {"ep": 2, "tp": 2, "etp": 2}),
+    (MOE, {"tp": 2, "etp": 1}),  # Only the experts have replicas.
+    (MOE, {"tp": 2, "etp": 1, "pp": 2, "sequence_parallel": True}),
     (MOE, {"ep": 2, "dp": 2, "tp": 2, "pp": 2}),
 ]
 

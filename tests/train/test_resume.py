@@ -189,7 +189,7 @@ def test_a_model_with_no_run_behind_it_is_never_replaced(shop, tmp_path):
         shop.train(str(tmp_path / "model"), tmp_path)
 
 
-def test_lora_refuses_a_base_that_changed_in_one_element(shop, tmp_path):
+def test_lora_notices_a_base_that_changed_in_one_element(shop, tmp_path, capfd):
     base = shutil.copytree(shop.model(DENSE), tmp_path / "base")
     out = shop.train(str(base), lora=2, stop_at=1)
     tensors = {name: t.clone() for name, t in load_file(base / "model.safetensors").items()}
@@ -197,6 +197,8 @@ def test_lora_refuses_a_base_that_changed_in_one_element(shop, tmp_path):
     save_file(tensors, base / "model.safetensors", {"format": "pt"})
     with pytest.raises(UsageError, match="embed_tokens"):
         shop.train(str(base), out, lora=2)
+    shop.train(str(base), out, lora=2, stop_at=2, allow_changes=True)
+    assert "although model.embed_tokens" in capfd.readouterr().err
 
 
 def test_a_megatron_checkpoint_or_another_run_can_be_the_model(shop, tmp_path):

@@ -7,9 +7,9 @@ from shardwise.checkpoint.formats.trained import Adapter
 from shardwise.checkpoint.formats.training import Piece, StoredTraining, write_rank
 from shardwise.checkpoint.stored import (
     StoredModel,
+    base_checksums,
     open_model,
     open_training,
-    verify_base,
     write_manifest,
 )
 
@@ -21,10 +21,10 @@ __all__ = [
     "StoredModel",
     "StoredTraining",
     "atomic_folder",
+    "base_checksums",
     "convert_checkpoint",
     "open_model",
     "open_training",
-    "verify_base",
     "write_manifest",
     "write_rank",
 ]

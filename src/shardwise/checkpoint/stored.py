@@ -70,11 +70,6 @@ def write_manifest(
     training.write_manifest(Path(folder), records, state, entry)
 
 
-def verify_base(
-    stored: StoredTraining, base: StrPath | None = None, rank: int = 0, world_size: int = 1
-) -> None:
-    """Check a rank's share of a LoRA run's frozen model against the one that the run began with."""
-    if stored.adapter and stored.adapter["base"] is not None:
-        _, parameters = trained.checked_base(stored.adapter, stored.folder, sources.read, base)
-        for name in sorted(parameters)[rank::world_size]:
-            parameters[name].check()
+def base_checksums(base: StrPath, rank: int = 0, world_size: int = 1) -> dict[str, int]:
+    """A rank's share of `Adapter.base_crc32`."""
+    return trained.checksums(sources.read(base), rank, world_size)

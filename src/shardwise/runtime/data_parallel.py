@@ -23,7 +23,8 @@ def shard_over_data(
     FSDP2 is also what casts weights to `compute_dtype`, so it is used on one rank too, but only
     for the parameters that need the cast.
     """
-    if replicas.size == 1 and compute_dtype is None:
+    meshes = (replicas, *expert_replicas.values())
+    if compute_dtype is None and all(mesh.size == 1 for mesh in meshes):
         return
     # These take a second to import, which `import shardwise` should not.
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -65,6 +66,15 @@ def shard_over_data(
         if not ignored.issuperset(block.parameters()):
             wrap(block, replicas, divisor)
     wrap(model, replicas, divisor)
+
+
+def reshard_parameters(model: nn.Module) -> None:
+    """A forward pass with no backward leaves gathered copies in place of the root's parameters."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
 
 
 def is_managed(parameter: torch.Tensor, ranks: int, compute_dtype: torch.dtype | None) -> bool:

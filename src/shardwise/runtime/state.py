@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Part
 from shardwise.runtime.api import from_local
+from shardwise.runtime.data_parallel import reshard_parameters
 from shardwise.runtime.groups import current_rank
 from shardwise.runtime.transport import Channel
 
@@ -64,6 +65,7 @@ def mesh_of(model: nn.Module) -> Mesh | None:
 
 def holdings(model: nn.Module) -> list[Holding]:
     """One for each parameter, in the same order on every rank. A tied one appears once."""
+    reshard_parameters(model)
     mesh = mesh_of(model)
     held = []
     for name, parameter in model.named_parameters():
@@ -125,8 +127,8 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A copy on the CPU of what `state_dict()` is on one device. Every rank calls and gets it."""
-    state = model.state_dict(keep_vars=True)
     whole = {id(held.parameter): gather(held, held.parameter) for held in holdings(model)}
+    state = model.state_dict(keep_vars=True)
     return {
         name: whole[id(value)] if id(value) in whole else value.detach().to("cpu", copy=True)
         for name, value in state.items()

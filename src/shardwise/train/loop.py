@@ -38,6 +38,8 @@ def train_rank(run: Run, started: float) -> Outcome:
         device = (
             torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
         )
+        # cuDNN plans anew for each shape, and nearly every document has a length of its own.
+        torch.backends.cuda.enable_cudnn_sdp(False)
         trainer = Trainer(run.blueprint, dist.get_rank(), device)
         step = restore(run, trainer)
         ending = _planned_ending(run, step)

@@ -14,8 +14,8 @@ from shardwise.checkpoint import (
     Piece,
     StoredTraining,
     atomic_folder,
+    base_checksums,
     open_training,
-    verify_base,
     write_manifest,
     write_rank,
 )
@@ -102,12 +102,30 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
 def restore(run: Run, trainer: Trainer) -> int:
     """Fills the weights and the optimizer, and returns the number of steps already done."""
     stored = _newest_whole(run.folder, trainer)
+    _checksum_base(run, trainer, stored)
     if stored is None:
         fill_initial(run.source.weights, trainer, trainer.holdings)
         return 0
     check_unchanged(run, stored.state)
     together(trainer.mesh, lambda: _read_mine(run, trainer, stored))
     return stored.state["step"]
+
+
+def _checksum_base(run: Run, trainer: Trainer, stored: StoredTraining | None) -> None:
+    """Now and on all ranks, so that a save on a signal need not read the whole frozen model."""
+    adapter, mesh = run.adapter, trainer.mesh
+    if adapter is None or adapter.base is None:
+        return
+    mine = functools.partial(base_checksums, adapter.base, trainer.rank, mesh.size)
+    for share in together(mesh, mine):
+        adapter.base_crc32.update(share)
+    before = stored.adapter.get("base_crc32", {}) if stored and stored.adapter else {}
+    if changed := [name for name, crc in before.items() if adapter.base_crc32.get(name) != crc]:
+        change = f"{changed[0]} in {run.source.name} is not what this run was trained on"
+        if not run.options.allow_changes:
+            raise UsageError(f"{change}. Restore that model, or pass --allow-changes.")
+        if trainer.rank == 0:
+            warn(f"Going on although {change}.")
 
 
 def _is_finite(tensor: torch.Tensor) -> bool:
@@ -165,8 +183,6 @@ def _verify(path: Path, rank: int, world_size: int) -> None:
 
 
 def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining) -> None:
-    if not run.options.allow_changes:
-        verify_base(stored, run.source.weights, trainer.rank, trainer.mesh.size)
     fill_initial(
         run.source.weights, trainer, [h for h in trainer.holdings if not _is_stored(run, h)]
     )

@@ -25,8 +25,8 @@ Reader = Callable[[str | os.PathLike[str]], Model]
 class Adapter:
     """The model is `base + scale * B @ A`, for each weight in `factors`, which names (A, B).
 
-    `base` is the frozen model's path or Hub name, or None if its weights are stored too. Keep one
-    Adapter for a whole run: its first save reads the base for checksums, and the others reuse them.
+    `base` is the frozen model's path or Hub name, or None if its weights are stored too. If
+    `base_crc32` has not been filled, the first save reads the whole base to fill it.
     """
 
     base: str | None
@@ -42,9 +42,13 @@ def adapter_entry(adapter: Adapter, read: Reader) -> dict[str, Any]:
         return entry
     base = str(Path(adapter.base).resolve()) if Path(adapter.base).exists() else adapter.base
     if not adapter.base_crc32:
-        parameters = _parameters(read(base))
-        adapter.base_crc32.update({name: crc32(t.stream()) for name, t in parameters.items()})
+        adapter.base_crc32.update(checksums(read(base)))
     return entry | {"base": base, "base_crc32": adapter.base_crc32}
+
+
+def checksums(model: Model, rank: int = 0, world_size: int = 1) -> dict[str, int]:
+    parameters = _parameters(model)
+    return {name: crc32(parameters[name].stream()) for name in sorted(parameters)[rank::world_size]}
 
 
 def _parameters(model: Model) -> Tensors:
