@@ -1,9 +1,10 @@
-"""A LoRA step on a real mixture-of-experts model, beside transformers with PEFT; and attention.
+"""A LoRA step on a real mixture-of-experts model, beside transformers with PEFT.
 
 Each contender has a process of its own, so that its peak memory is its own. They take turns.
 """
 
 import gc
+import sys
 import time
 from functools import partial
 
@@ -11,8 +12,10 @@ import torch
 from transformers import AutoConfig
 
 from benchmarks import harness
+from shardwise.checkpoint import open_model
 from shardwise.data import Batch
 from shardwise.train.blueprint import Blueprint
+from shardwise.train.initial import fill_initial
 from shardwise.train.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.step import Trainer
@@ -47,18 +50,14 @@ def measure(step, steps):
     return harness.median(seconds[1:]), peak_memory(CPU) / 1e9
 
 
-def ours(steps, tokens=TOKENS, layers=None, **options):
-    from shardwise.checkpoint import open_model
-    from shardwise.train.initial import fill_initial
-
+def ours(steps, **options):
     config = AutoConfig.from_pretrained(MODEL)
-    config.num_hidden_layers = layers or config.num_hidden_layers
     options = TrainOptions(lora=RANK, batch=1, steps=99, warmup=0, lr=2e-4, **options)
 
     def on_one_rank():
-        trainer = Trainer(Blueprint.of(config, options, tokens), 0, CPU)
+        trainer = Trainer(Blueprint.of(config, options, TOKENS), 0, CPU)
         fill_initial(open_model(MODEL).path, trainer, trainer.holdings)
-        data = OneRow(tokens, config.vocab_size)
+        data = OneRow(TOKENS, config.vocab_size)
         return measure(lambda number: trainer.train_step(data, number), steps)
 
     return launch(on_one_rank, 1, device_type="cpu", timeout=600)
@@ -99,6 +98,7 @@ def compare(contenders, options):
                     function, options.steps, threads=options.threads, huge_pages=huge_pages
                 )
             )
+            print(name, results[name][-1], file=sys.stderr)
     seconds = {name: [time for time, _ in runs] for name, runs in results.items()}
     return [
         {
@@ -117,28 +117,15 @@ LORA = {
     "PEFT, fp32, at its best": (peft, True),
     "PEFT, fp32, by default": (peft, False),
 }
-ATTENTION = {
-    f"--attention {name}": (partial(ours, tokens=2048, layers=2, attention=name), False)
-    for name in ("sdpa", "shardwise")
-}
-LENGTHS = {
-    f"{tokens} tokens": (partial(ours, tokens=tokens, layers=1), False)
-    for tokens in (1024, 4096, 16384)
-}
-PARTS = {
-    "lora": (f"A LoRA step: {TOKENS} tokens, rank {RANK}, attention and experts", LORA),
-    "attention": ("A step of two layers, on one document of 2048 tokens", ATTENTION),
-    "lengths": ("A step of one layer, on one document", LENGTHS),
-}
 
 
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--steps", type=int, default=2, help="timed steps in each turn")
-    parser.add_argument("--only", choices=PARTS, nargs="+", default=list(PARTS))
     parser.set_defaults(rounds=2)
     options = parser.parse_args()
-    harness.report({PARTS[p][0]: compare(PARTS[p][1], options) for p in options.only}, options)
+    title = f"A LoRA step: {TOKENS} tokens, rank {RANK}, attention and experts"
+    harness.report({title: compare(LORA, options)}, options)
 
 
 if __name__ == "__main__":

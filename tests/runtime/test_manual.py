@@ -1,3 +1,4 @@
+import contextlib
 import re
 from pathlib import Path
 
@@ -6,13 +7,14 @@ from tests.pool import run
 PAGE = Path(__file__).parents[2] / "docs" / "sharding.md"
 
 
-def _run_in_order(blocks):
+def _run_in_order(blocks, folder):
     names = {}
-    for block in blocks:
-        exec(block, names)
+    with contextlib.chdir(folder):
+        for block in blocks:
+            exec(block, names)
 
 
-def test_the_examples_of_the_manual_run():
+def test_the_examples_of_the_manual_run(tmp_path):
     blocks = re.findall(r"```python\n(.*?)```", PAGE.read_text(), re.DOTALL)
     assert blocks
-    run(2, _run_in_order, blocks)
+    run(2, _run_in_order, blocks, tmp_path)
