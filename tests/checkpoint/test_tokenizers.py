@@ -6,6 +6,7 @@ import json
 from pathlib import Path
 
 import pytest
+import yaml
 from tokenizers import ByteLevelBPETokenizer
 from transformers import AutoTokenizer
 
@@ -13,7 +14,7 @@ import shardwise as sw
 from shardwise.checkpoint import tokenizer
 from shardwise.checkpoint.formats.hf_classes import CLASSES
 from tests.checkpoint.by_rank import LegacyNemo
-from tests.checkpoint.common import edit_rank_files, pack, saved_model
+from tests.checkpoint.common import edit_rank_files, members, pack, safetensors_in, saved_model
 
 CORPUS = (Path(__file__).parents[2] / "LICENSE").read_text().splitlines()
 TEXTS = [
@@ -133,3 +134,101 @@ def test_no_model_class_puts_its_own_tokenizer_in_the_place_of_ours(tmp_path, mo
     data, original = sentencepiece_model(model_type="bpe", vocab_size=200)
     (tmp_path / "config.json").write_text(json.dumps({"model_type": model_type}))
     assert loaded(tmp_path, {"tokenizer.model": data}).encode(TEXTS[1]) == original.encode(TEXTS[1])
+
+
+@pytest.fixture
+def megatron_of_410(tmp_path, convert):
+    """Makes a checkpoint as Megatron leaves it: 410 tokens in 512 rows, and only `args` to say."""
+    saved_model(tmp_path / "hf", "llama", vocab_size=410)
+
+    def make(**args):
+        (source := convert(tmp_path / "hf", to="megatron")).joinpath("shardwise.json").unlink()
+        edit_rank_files(source, lambda saved: vars(saved["args"]).update(vocab_size=None))
+        edit_rank_files(source, lambda saved: vars(saved["args"]).update(args))
+        return source
+
+    return make
+
+
+def rows_of(export):
+    return len(safetensors_in(export)["lm_head.weight"])
+
+
+@pytest.mark.parametrize("stated", [None, 400])
+@pytest.mark.parametrize("kept_in", ["added_tokens.json", "tokenizer_config.json"])
+def test_added_tokens_are_not_padding(
+    tmp_path, convert, byte_level, megatron_of_410, kept_in, stated
+):
+    (folder := tmp_path / "tokenizer").mkdir()
+    byte_level.save_model(str(folder))
+    added = {f"<added{n}>": n for n in range(400, 410)}
+    config = {"tokenizer_class": "GPT2Tokenizer"}
+    if kept_in == "added_tokens.json":
+        (folder / kept_in).write_text(json.dumps(added))
+    else:
+        config["added_tokens_decoder"] = {n: {"content": text} for text, n in added.items()}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+    source = megatron_of_410(
+        vocab_size=stated, tokenizer_type="HuggingFaceTokenizer", tokenizer_model=str(folder)
+    )
+    export = convert(source, to="hf")
+    assert rows_of(export) == len(AutoTokenizer.from_pretrained(export)) == 410
+
+
+def test_a_given_tokenizer_trims_only_what_padding_explains(tmp_path, byte_level, megatron_of_410):
+    byte_level.save(str(file := tmp_path / "tokenizer.json"))
+    for multiple, rows in ((128, 400), (8, 512)):
+        source, export = megatron_of_410(make_vocab_size_divisible_by=multiple), tmp_path / "out"
+        report = sw.convert_checkpoint(source, export, to="hf", tokenizer=file, force=True)
+        assert rows_of(export) == rows
+    assert "has 400 tokens" in report.notes[0]
+
+
+def test_a_vocabulary_goes_with_its_own_merges_or_is_not_converted(
+    tmp_path, convert, byte_level, megatron_of_410
+):
+    source = megatron_of_410()
+    vocabulary, merges = map(Path, byte_level.save_model(str(tmp_path)))
+    vocabulary = vocabulary.rename(tmp_path / "gpt_vocab")
+    fewer = "".join(merges.read_text().splitlines(keepends=True)[:5])
+    merges = merges.rename(tmp_path / "gpt_merges")
+    for name in ("another-merges.txt", "mergekit_config.yml"):
+        (tmp_path / name).write_text(fewer)
+    exported = AutoTokenizer.from_pretrained(convert(source, to="hf", tokenizer=vocabulary))
+    assert exported.encode(TEXTS[1]) == byte_level.encode(TEXTS[1]).ids
+
+    merges.unlink()
+    (tmp_path / "another-merges.txt").unlink()
+    report = sw.convert_checkpoint(source, tmp_path / "out", to="hf", tokenizer=vocabulary)
+    assert "needs its merges" in report.notes[0]
+    assert not (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_nemo_is_told_the_library_that_reads_the_tokenizer(tmp_path, convert, byte_level):
+    def library_of(archive):
+        return yaml.safe_load(members(archive)["model_config.yaml"])["tokenizer"]["library"]
+
+    saved_model(source := tmp_path / "hf", "llama", vocab_size=512)
+    lines = (b"%s %d\n" % (base64.b64encode(bytes([n])), n) for n in range(256))
+    (source / "tokenizer.model").write_bytes(b"".join(lines))
+    assert library_of(convert(source, to="nemo")) == "huggingface"
+
+    (source / "tokenizer.model").write_bytes(sentencepiece_model(vocab_size=200)[0])
+    assert library_of(archive := convert(source, to="nemo")) == "sentencepiece"
+    vocabulary, _ = byte_level.save_model(str(tmp_path))
+    assert library_of(convert(archive, tokenizer=vocabulary)) == "megatron"
+
+
+@pytest.mark.parametrize("to", ["megatron", "megatron-dist"])
+def test_files_in_an_iterations_folder_are_carried_or_reported(tmp_path, convert, llama, to):
+    source = convert(llama, to=to)
+    (source / "release/tokenizer.model").write_bytes(b"pieces")
+    (source / "release/dataloader.pt").touch()
+    for tracked in (True, False):
+        if not tracked:
+            (source / "latest_checkpointed_iteration.txt").unlink()
+        export = tmp_path / f"out-{tracked}"
+        report = sw.convert_checkpoint(source / "release", export, to="hf")
+        assert f"other contents of {source / 'release'}: dataloader.pt" in report.left_behind
+        assert (export / "tokenizer.model").read_bytes() == b"pieces"
+        assert not (export / "metadata.json").exists()

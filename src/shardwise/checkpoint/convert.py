@@ -11,8 +11,9 @@ from shardwise.checkpoint import sources, tokenizer
 from shardwise.checkpoint.engine.assemble import some_of
 from shardwise.checkpoint.engine.atomic import atomic_path
 from shardwise.checkpoint.engine.computed import rounding_share
+from shardwise.checkpoint.engine.files import Listing
 from shardwise.checkpoint.engine.output import Progress, write_files
-from shardwise.checkpoint.formats import hf, megatron, megatron_dist, nemo
+from shardwise.checkpoint.formats import hf, megatron, megatron_dist, nemo, padding
 from shardwise.checkpoint.model import Degrees, Model, Options, Plan
 from shardwise.checkpoint.sources import StrPath
 from shardwise.errors import UsageError, did_you_mean
@@ -102,6 +103,7 @@ def convert_checkpoint(
             for path in (model.path, *model.depends_on):
                 if isinstance(path, Path):
                     _require_apart(path, target)
+                    _require_unlinked(path, target)
             to = to or _own_format(model)
             plan = WRITERS[to](model.cast(cast) if cast else model, options)
             size = sum(content.size for content in plan.files.values())
@@ -129,7 +131,8 @@ def _with_tokenizer(model: Model, place: StrPath | None) -> Model:
             f"The tokenizer {place} has {size:,} tokens, but the model has only {model.rows:,}. "
             "Give the tokenizer that it was trained with."
         )
-    return replace(model, assets=assets, vocabulary=model.vocabulary or size)
+    model = replace(model, assets=assets)
+    return padding.with_tokens(model, size) if size and not model.vocabulary else model
 
 
 def _dtype(asked: torch.dtype | str | None) -> torch.dtype | None:
@@ -155,6 +158,17 @@ def _require_apart(source: Path, target: Path) -> None:
             f"The target {target} and the source {source} are the same, or one is in the other. "
             "The source is never written, so choose a target outside it."
         )
+
+
+def _require_unlinked(source: Path, target: Path) -> None:
+    """Replacing the target would delete the files that a source of links stands for."""
+    written = target.resolve()
+    for file in Listing.of(source).values() if target.exists() else ():
+        if file.path.resolve().is_relative_to(written):
+            raise UsageError(
+                f"The source's {file.path} is a link into the target {target}. "
+                "The source is never written, so choose another target."
+            )
 
 
 def _require_room(size: int, folder: Path, target: Path) -> None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 from collections.abc import Iterable
 from pathlib import Path
 
@@ -14,12 +15,33 @@ from shardwise.errors import UsageError
 
 MODEL, VOCABULARY, MERGES = "tokenizer.model", "vocab.json", "merges.txt"
 _JSON, _CONFIG, _TEMPLATE = "tokenizer.json", "tokenizer_config.json", "chat_template.jinja"
+_ADDED = "added_tokens.json"
+_TIKTOKEN_LINE = re.compile(rb"[A-Za-z0-9+/=]+ \d+\r?\n")
+_MERGES_NAME = re.compile(r".*merge[^.]*(\.txt)?")
+_MALFORMED = (KeyError, TypeError, ValueError, AttributeError)
 
 
 def size(assets: Assets) -> int | None:
     """The number of token ids, if there is a tokenizer in a known form."""
     converted = _convert(assets)
-    return max(converted.tokenizer.get_vocab().values(), default=-1) + 1 if converted else None
+    if converted is None:
+        return None
+    return max([-1, *converted.tokenizer.get_vocab().values(), *_added_ids(assets)]) + 1
+
+
+def _added_ids(assets: Assets) -> list[int]:
+    """transformers keeps added tokens beside the vocabulary's own file, in either of two forms."""
+    ids: list[int] = []
+    with contextlib.suppress(*_MALFORMED):
+        ids += map(int, json.loads(read_asset(assets[_ADDED])).values())
+    with contextlib.suppress(*_MALFORMED):
+        ids += map(int, json.loads(read_asset(assets[_CONFIG]))["added_tokens_decoder"])
+    return ids
+
+
+def is_tiktoken(assets: Assets) -> bool:
+    """Llama 3's file has the name of a SentencePiece model."""
+    return MODEL in assets and bool(_TIKTOKEN_LINE.match(read_asset(assets[MODEL])))
 
 
 def is_for_transformers(assets: Assets) -> bool:
@@ -28,7 +50,9 @@ def is_for_transformers(assets: Assets) -> bool:
 
 def for_transformers(assets: Assets, *, begins: bool = False) -> Assets:
     """With what AutoTokenizer needs added. With `begins`, each text starts with its own token."""
-    converted = None if is_for_transformers(assets) else _convert(assets)
+    # A vocabulary without its merges tells the size, but would spell every word byte by byte.
+    is_whole = MODEL in assets or MERGES in assets
+    converted = _convert(assets) if is_whole and not is_for_transformers(assets) else None
     if converted is None:
         return assets
     from tokenizers.processors import TemplateProcessing
@@ -53,9 +77,8 @@ def replaced(assets: Assets, place: Path) -> Assets:
     """With the tokenizer in a folder or a file in place of the one in `assets`."""
     if place.is_file():
         given = {_usual_name(place.name) or MODEL: Extent.of(place)}
-        if VOCABULARY in given:
-            beside = [Extent.of(path) for path in sorted(place.parent.glob("*merge*.txt"))]
-            given |= {MERGES: beside[0]} if beside else {}
+        if VOCABULARY in given and (merges := _merges_beside(place)):
+            given[MERGES] = Extent.of(merges)
     else:
         paths = sorted(path for path in place.glob("*") if path.is_file())
         given = {name: Extent.of(path) for path in paths if (name := _usual_name(path.name))}
@@ -66,6 +89,15 @@ def replaced(assets: Assets, place: Path) -> Assets:
         )
     stays = {_TEMPLATE, *([MERGES] if given.keys() == {VOCABULARY} else [])}
     return {k: v for k, v in assets.items() if k in stays or not _usual_name(k)} | given
+
+
+def _merges_beside(vocabulary: Path) -> Path | None:
+    """The one that is named like it, or else the only one. A folder may hold several."""
+    files = (path for path in vocabulary.parent.glob("*merge*") if path.is_file())
+    beside = [path for path in files if _MERGES_NAME.fullmatch(path.name)]
+    stem = vocabulary.name.removesuffix(".json").replace("vocab", "merges")
+    found = [path for path in beside if path.name.removesuffix(".txt") == stem] or beside
+    return found[0] if len(found) == 1 else None
 
 
 def named_elsewhere(assets: Assets, places: Iterable[Path], rows: int) -> Assets:
@@ -80,9 +112,11 @@ def named_elsewhere(assets: Assets, places: Iterable[Path], rows: int) -> Assets
 
 def _usual_name(name: str) -> str | None:
     """The name under which a tokenizer's file is kept, or None for any other file."""
-    if name in (_CONFIG, _TEMPLATE, "special_tokens_map.json", "added_tokens.json"):
+    if name in (_CONFIG, _TEMPLATE, _ADDED, "special_tokens_map.json"):
         return name
-    marks = {_JSON: _JSON, ".model": MODEL, "merge": MERGES, "vocab": VOCABULARY}
+    if _MERGES_NAME.fullmatch(name):
+        return MERGES
+    marks = {_JSON: _JSON, ".model": MODEL, "vocab": VOCABULARY}
     return next(
         (usual for mark, usual in marks.items() if mark in name and not name.endswith(".vocab")),
         None,
@@ -97,7 +131,7 @@ def special_ids(assets: Assets) -> dict[str, int | None]:
         added = {token["content"]: token["id"] for token in whole["added_tokens"]}
         texts = [v["content"] if isinstance(v, dict) else v for v in map(config.get, roles)]
         return {f"{role}_id": added.get(text) for role, text in zip(roles, texts, strict=True)}
-    except (KeyError, TypeError, ValueError, AttributeError):
+    except _MALFORMED:
         return {f"{role}_id": None for role in roles}
 
 

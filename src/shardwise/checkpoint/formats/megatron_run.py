@@ -23,6 +23,10 @@ TRACKER = "latest_checkpointed_iteration.txt"
 MODEL_KEY = re.compile(r"model\d*")
 # Megatron loads a release without looking for optimizer or random state.
 _RELEASE = "release"
+_SAVED = (
+    *("mp_rank_*", "*.distcp", "common.pt", "metadata.json", "integrity.json"),
+    *("*/.zarray", "*/shard_*.pt"),
+)
 _TOKENIZERS_THAT_ADD_TOKENS = ("SentencePieceTokenizer", "Llama3Tokenizer", "MultimodalTokenizer")
 _UNKNOWN_VOCABULARY = (
     "The source does not say which of its embedding rows are padding, so all are kept. "
@@ -77,8 +81,10 @@ def model_from(
 ) -> Model:
     """`top` is the saved dictionary."""
     root = folder.parent if (folder.parent / TRACKER).exists() else folder
-    used = {folder.name} if root != folder else {path.name for path in folder.iterdir()}
-    files, others = assets.collect(root, {TRACKER, *used})
+    files, others = assets.collect(folder, _saved_names(folder))
+    if root != folder:
+        outer, beside = assets.collect(root, {TRACKER, folder.name})
+        files, others = outer | files, others + beside
     carried = assets.read_carried(root / assets.CARRIED)
     rest = {key: v for key, v in top.items() if key != "args" and not MODEL_KEY.fullmatch(key)}
     counters = {key: value for key, value in rest.items() if isinstance(value, int | float | str)}
@@ -102,6 +108,12 @@ def model_from(
     return _with_tokenizer(model, args)
 
 
+def _saved_names(folder: Path) -> set[str]:
+    """What an iteration's folder has for the weights, as opposed to what was put beside them."""
+    found = (path.relative_to(folder) for mark in _SAVED for path in folder.glob(mark))
+    return {path.parts[0] for path in found}
+
+
 def _with_tokenizer(model: Model, args: Settings) -> Model:
     """Megatron saves only the tokenizer's path, which may still hold, or have come along."""
     paths = [args.get(key) for key in ("tokenizer_model", "vocab_file")]
@@ -111,6 +123,8 @@ def _with_tokenizer(model: Model, args: Settings) -> Model:
 
     kind, extra = args.get("tokenizer_type"), args.size("vocab_extra_ids", 0)
     stated = args.size("vocab_size", 0)
+    if stated and kind:  # Megatron goes by the tokenizer, whatever --vocab-size says.
+        stated = max(stated, tokenizer.size(files) or 0)
     complete = kind not in _TOKENIZERS_THAT_ADD_TOKENS and not extra
     return padding.with_vocabulary(
         replace(model, assets=files), args, stated and stated + extra, complete

@@ -172,7 +172,8 @@ def plan(model: Model, options: Options) -> Plan:
     if rows != model.stored_rows or config.get(_PINNED_ROWS) or not (native and model.vocabulary):
         config[_PINNED_ROWS] = rows
     carried, lost = assets.carry(model, "nemo", **padding.to_carry(model, rows))
-    small, config["tokenizer"] = _with_tokenizer(carried, config.get("tokenizer") or {}, model.path)
+    section = config.get("tokenizer") or {}
+    small, config["tokenizer"] = _with_tokenizer(carried, section, model.path)
 
     names = _names(style.names, nemo_config.resolved(Settings(config, _CONFIG)))
     description = Description(model.described("NeMo"), model.with_rows(rows).tensors, names)
@@ -184,11 +185,9 @@ def plan(model: Model, options: Options) -> Plan:
         files[_member(rank, degrees)] = _rank_file(model, partition, rank, buffers)
     if archive != "folder":
         files = {".": tar.gzipped(tar.content(files)) if archive == "gzip" else tar.content(files)}
-    notes = (
-        (_TOKENIZER_NOTE,)
-        if not native and config["tokenizer"].get("library") == "huggingface"
-        else ()
-    )
+    library = config["tokenizer"].get("library")
+    is_new = not native or library != section.get("library")
+    notes = (_TOKENIZER_NOTE,) if is_new and library == "huggingface" else ()
     return Plan(files, lost + model.trimmed_to(rows), notes, keeps_buffers=bool(buffers))
 
 
@@ -225,7 +224,14 @@ def _with_tokenizer(
 ) -> tuple[Assets, dict[str, Any]]:
     """The tokenizer's files as NeMo names them, and the settings that refer to them."""
     files, section = dict(files), dict(section)
-    if tokenizer.MODEL in files and not section.get("model"):
+    # The library must fit the files, which may be other than those that the settings were for.
+    is_sentencepiece = tokenizer.MODEL in files and not tokenizer.is_tiktoken(files)
+    if tokenizer.MODEL in files and not is_sentencepiece:
+        files = dict(tokenizer.for_transformers(files, begins=True))
+    has_another = tokenizer.is_for_transformers(files) or tokenizer.VOCABULARY in files
+    if section.get("library") == "sentencepiece" and has_another and not is_sentencepiece:
+        section["library"] = None
+    if is_sentencepiece and not section.get("model"):
         section |= {"library": "sentencepiece", "type": None}
     elif tokenizer.is_for_transformers(files) and not section.get("library"):
         section |= {"library": "huggingface", "type": str(source.resolve()), "use_fast": True}

@@ -26,10 +26,26 @@ def with_vocabulary(model: Model, settings: Settings, stated: int, ask_tokenizer
     carried = Settings(sections.pop(_CARRIED, {}), "The carried vocabulary").size("size", 0)
     size = next((size for size in (stated, carried) if 0 < size <= rows), None)
     if size is None and ask_tokenizer:
-        # A tokenizer that is smaller than padding explains may have had tokens added to it.
-        tokens = tokenizer.size(model.assets) or 0
-        size = tokens if 0 <= rows - tokens < step_of(settings, model.degrees.tp) else None
+        size = _if_padded(model, settings, tokenizer.size(model.assets) or 0)
     return replace(model, vocabulary=size or None, settings=sections)
+
+
+def with_tokens(model: Model, tokens: int) -> Model:
+    """For a model whose vocabulary is unknown, and that was given a tokenizer of this size."""
+    settings = Settings(model.settings[model.format.removesuffix("-dist")], str(model.path))
+    if _if_padded(model, settings, tokens):
+        return replace(model, vocabulary=tokens)
+    note = (
+        f"The tokenizer has {tokens:,} tokens, and padding does not explain the "
+        f"{model.stored_rows:,} embedding rows, so all are kept. Check that it is the model's own."
+    )
+    return replace(model, notes=(*model.notes, note))
+
+
+def _if_padded(model: Model, settings: Settings, tokens: int) -> int | None:
+    """A tokenizer that is smaller than padding explains may have had tokens added to it."""
+    spare = model.stored_rows - tokens
+    return tokens if 0 <= spare < step_of(settings, model.degrees.tp) else None
 
 
 def for_target(
