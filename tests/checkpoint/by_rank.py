@@ -149,13 +149,15 @@ class LegacyNemo:
 
     def _mlp(self, x, weights):
         name, first = self.config["activation"], self._linear(x, weights, "mlp.dense_h_to_4h")
+        fused = self.config["bias"] and self.config.get("bias_activation_fusion", True)
+        gelu = torch.nn.GELU("tanh" if fused else "none")
         if not name.endswith("glu"):
-            return F.gelu(first) if name == "gelu" else F.relu(first) ** 2
+            return gelu(first) if name == "gelu" else F.relu(first) ** 2
         if name.startswith("fast-"):
             gate, up = first.chunk(2, -1)
         else:
             gate, up = first, self._linear(x, weights, "mlp.dense_h_to_4h_2")
-        return {"swiglu": F.silu, "geglu": F.gelu, "reglu": F.relu}[name.split("-")[-1]](gate) * up
+        return {"swiglu": F.silu, "geglu": gelu, "reglu": F.relu}[name.split("-")[-1]](gate) * up
 
 
 class MetaLlama:

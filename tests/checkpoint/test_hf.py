@@ -80,6 +80,7 @@ def test_an_absent_key_means_what_it_means_to_transformers(model_type):
         ("llama", {"mlp_bias": False}, "mlp_bias=False"),
         ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 2.0}}, "yarn"),
         ("qwen2", {"use_sliding_window": True}, "use_sliding_window=True"),
+        ("mistral", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
     ],
 )
 def test_what_the_target_cannot_express_is_refused(tmp_path, convert, to, family, settings, reason):
@@ -178,3 +179,28 @@ def test_smollm2_tours_the_formats(convert):
     text = "def f(x):\n    return 12345  # naïve <|endoftext|>"
     assert AutoTokenizer.from_pretrained(path)(text) == AutoTokenizer.from_pretrained(source)(text)
     assert_same_logits(logits_of(strictly_loaded(path)), logits_of(strictly_loaded(source)))
+
+
+def test_a_quantized_model_is_copied_but_not_cast(tmp_path, convert):
+    (source := tmp_path / "hf").mkdir()
+    tensors = {"w": torch.ones(4, 4).to(torch.float8_e4m3fn), "w_scale": torch.tensor([0.123])}
+    save_file(tensors, source / "model.safetensors")
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    (source / "config.json").write_text(json.dumps(config))
+    assert_same_bits(safetensors_in(convert(source)), tensors)
+    with pytest.raises(sw.UsageError, match=r"quantized.*--dtype"):
+        convert(source, dtype="bf16")
+
+
+def test_a_head_that_is_tied_only_in_the_config_is_refused_with_the_fix(tmp_path, convert):
+    saved_model(tmp_path / "hf", "llama")
+    edit_json(tmp_path / "hf/config.json", tie_word_embeddings=True)
+    with pytest.raises(sw.UsageError, match=r"lm_head.weight.*tie_word_embeddings to false"):
+        convert(tmp_path / "hf")
+
+
+def test_a_mistral_whose_layers_alternate_stays_so(tmp_path, convert):
+    saved_model(tmp_path / "hf", "mistral", layer_types=["full_attention", "sliding_attention"])
+    source, export = map(strictly_loaded, (tmp_path / "hf", convert(tmp_path / "hf")))
+    assert type(export).__name__ == "MinistralForCausalLM"
+    assert_same_logits(logits_of(export), logits_of(source))

@@ -45,6 +45,7 @@ def config_of(archive):
         (HALF_ROTARY, "StableLmForCausalLM"),
         ({**HALF_ROTARY, "activation": "squared-relu"}, "NemotronForCausalLM"),
         (GPT2, "GPT2LMHeadModel"),
+        ({**GPT2, "bias_activation_fusion": False}, "GPT2LMHeadModel"),
     ],
 )
 def test_an_export_gives_the_logits_of_the_ranks(tmp_path, convert, settings, model_class):
@@ -236,3 +237,14 @@ def test_flags_say_what_the_configuration_does_not(tmp_path, command):
 def test_flags_that_cannot_be_met_are_refused(tmp_path, command, flag):
     status, printed = command(*script_flags(tmp_path / "a.nemo", tmp_path / "b.nemo", pp=2), flag)
     assert status == 2 and flag.partition("=")[0] in printed
+
+
+@pytest.mark.parametrize(("fused", "activation"), [(True, "gelu_pytorch_tanh"), (False, "gelu")])
+def test_mcores_fused_geglu_is_the_approximation_even_without_biases(
+    tmp_path, convert, fused, activation
+):
+    source = convert(LegacyNemo(activation="geglu").save(tmp_path / "model.nemo"), names="te")
+    export = convert(source, to="hf", nemo_config={"bias_activation_fusion": fused})
+    assert json.loads((export / "config.json").read_text())["hidden_act"] == activation
+    (export / "shardwise.json").unlink()
+    assert config_of(convert(export, to="nemo"))["bias_activation_fusion"] == fused

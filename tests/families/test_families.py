@@ -38,3 +38,10 @@ def test_a_pattern_matches_whole_components():
 def test_an_unknown_family_is_named_beside_the_known():
     with pytest.raises(UsageError, match=r"'gpt2'.*llama"):
         family_of({"model_type": "gpt2"})
+
+
+def test_a_mistral_whose_layers_alternate_is_refused():
+    config = {"model_type": "mistral", "layer_types": ["sliding_attention"] * 2}
+    assert family_of(config) is FAMILIES["mistral"]
+    with pytest.raises(UsageError, match="layer_types"):
+        family_of(config | {"layer_types": ["full_attention", "sliding_attention"]})

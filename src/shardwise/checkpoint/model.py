@@ -115,6 +115,12 @@ class Model:
         return (f"{dropped:,} rows of vocabulary padding",) if dropped > 0 else ()
 
     def cast(self, dtype: torch.dtype) -> "Model":
+        if self.settings.get("hf", {}).get("quantization_config"):
+            raise UsageError(
+                f"{self.path} is quantized, and a cast would change its packed weights and their "
+                "scales. Leave out --dtype."
+            )
+
         def casts(name: str, tensor: LazyTensor) -> bool:
             # Megatron keeps the router's bias in fp32 whatever the weights are.
             return tensor.dtype.is_floating_point and not name.endswith(".expert_bias")

@@ -74,4 +74,17 @@ def family_of(config: Config) -> Family:
             f"Model type {model_type!r} is not a supported family. "
             f"The families are {', '.join(FAMILIES)}."
         )
+    if is_ministral(config):
+        raise UsageError(
+            "The model's layer_types gives only some of its layers a sliding window, which the "
+            "mistral family cannot do: transformers loads it as 'ministral', which is not "
+            f"supported. The families are {', '.join(FAMILIES)}."
+        )
     return FAMILIES[model_type]
+
+
+def is_ministral(config: Config) -> bool:
+    """Whether it says "mistral", but `from_pretrained` builds a class that attends otherwise."""
+    kinds = config.get("layer_types") if config.get("model_type") == "mistral" else None
+    windowed = config.get("sliding_window", True)
+    return bool(windowed) and isinstance(kinds, list) and "full_attention" in kinds

@@ -15,6 +15,8 @@ from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.errors import UsageError
 from shardwise.layout import Box
 
+_ONE_SAVE = "Copies must be equal bit for bit; check that all files come from one save."
+
 
 class Block(NamedTuple):
     """`tensor` holds `box` of a logical tensor. `origin` names it in messages."""
@@ -25,9 +27,12 @@ class Block(NamedTuple):
 
 
 def assemble(
-    name: str, shape: Sequence[int], blocks: Sequence[Block], *, replicas: bool = False
+    name: str, shape: Sequence[int], blocks: Sequence[Block], *, replicas: str = ""
 ) -> LazyTensor:
-    """The tensor that the blocks cover. They may overlap only as `replicas`, which must agree."""
+    """The tensor that the blocks cover.
+
+    They may overlap only as replicas, which must agree. `replicas` says what to do if they do not.
+    """
     whole = Box.whole(shape)
     if not whole.numel:
         return Zeros(shape, blocks[0].tensor.dtype if blocks else torch.float32)
@@ -46,7 +51,7 @@ def assemble(
     return _tiled(name, whole, blocks, 0, replicas)
 
 
-def _tiled(name: str, cell: Box, blocks: Sequence[Block], dim: int, replicas: bool) -> LazyTensor:
+def _tiled(name: str, cell: Box, blocks: Sequence[Block], dim: int, replicas: str) -> LazyTensor:
     """Cuts `cell` at every block's edge in each dimension from `dim` on."""
     if not blocks:
         raise DamagedCheckpoint.because(f"Nothing stored holds {name}{_ranges(cell)}")
@@ -67,7 +72,7 @@ def _tiled(name: str, cell: Box, blocks: Sequence[Block], dim: int, replicas: bo
     return cat(parts, dim)
 
 
-def _agreed(name: str, cell: Box, blocks: Sequence[Block], replicas: bool) -> LazyTensor:
+def _agreed(name: str, cell: Box, blocks: Sequence[Block], replicas: str) -> LazyTensor:
     first, *copies = (block.tensor.window(cell.relative_to(block.box)) for block in blocks)
     if not copies:
         return first
@@ -83,8 +88,7 @@ def _agreed(name: str, cell: Box, blocks: Sequence[Block], replicas: bool) -> La
                 if not same_bits(values, copy.load(chunk)):
                     raise DamagedCheckpoint(
                         f"Replicas of {name} disagree: {blocks[0].origin} differs from "
-                        f"{block.origin}. Copies must be equal bit for bit; check that all files "
-                        "come from one save."
+                        f"{block.origin}. {replicas}"
                     )
 
     return Checked(first, Once(check))
@@ -138,9 +142,9 @@ class Search:
                 assert isinstance(leaf, _Sought)
                 leaf.blocks.append(Block(box, view, f"{name} in {where}"))
 
-    def found(self) -> dict[str, LazyTensor]:
+    def found(self, if_replicas_disagree: str = _ONE_SAVE) -> dict[str, LazyTensor]:
         return {
-            name: assemble(name, sought.shape, sought.blocks, replicas=True)
+            name: assemble(name, sought.shape, sought.blocks, replicas=if_replicas_disagree)
             for name, sought in self._sought.items()
         }
 

@@ -30,6 +30,10 @@ _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
 # Buffers that old versions of transformers saved, and that every version computes again.
 _DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")
+_NO_TOKENIZER = (
+    "The source has no whole tokenizer in a known form. --tokenizer adds one; "
+    "a vocabulary needs its merges beside it."
+)
 
 
 def recognizes(path: Path) -> bool:
@@ -95,11 +99,15 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
     search = Search(architecture.shapes(rows))
     described = hf_names.describe(model_type, architecture, search.sought, style)
     search.match(described, stored, str(path))
+    untie = (
+        f"{settings.label} ties them. If the head was trained on its own, set "
+        "tie_word_embeddings to false there."
+    )
     return Model(
         "hf",
         path,
         architecture,
-        search.found(),
+        search.found(untie),
         vocabulary=rows,
         style=style,
         settings={"hf": config},
@@ -140,7 +148,7 @@ def exportable(model: Model) -> Model:
         files = tokenizer.as_written(files)
         config |= tokenizer.special_ids(files)
         if not tokenizer.is_for_transformers(files):
-            notes += ("The source has no tokenizer in a known form. --tokenizer adds one.",)
+            notes += (_NO_TOKENIZER,)
     config = hf_classes.in_both_spellings(config, model.described("hf")) | {
         "vocab_size": model.rows
     }

@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.checkpoint.architecture import MAX_LAYERS, Architecture
 from shardwise.checkpoint.settings import Settings
+from shardwise.families.known import is_ministral
 
 
 @dataclass(frozen=True)
@@ -245,6 +246,8 @@ def read_config(given: Settings) -> Architecture:
         if multiplier != architecture.head_size**-0.5:
             peculiar = (*architecture.peculiar, f"attention_multiplier={multiplier}")
             architecture = replace(architecture, peculiar=peculiar)
+    if is_ministral(given.values):
+        architecture = replace(architecture, peculiar=(given.quote("layer_types"),))
     return architecture.check(given.label)
 
 

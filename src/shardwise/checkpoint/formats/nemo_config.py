@@ -113,9 +113,10 @@ def read_config(given: Settings) -> Architecture:
         config.text("position_embedding_type", "learned_absolute"),
     )
     activation, gated = config.choice("activation", _ACTIVATIONS, "gelu")
-    # The fused kernel computes the tanh approximation.
+    # The fused kernel computes the tanh approximation. Only mcore's gated one runs without a bias.
+    can_fuse = bias or (gated and config.flag("mcore_gpt"))
     if activation == "gelu" and (
-        config.flag("openai_gelu") or (bias and config.flag("bias_activation_fusion"))
+        config.flag("openai_gelu") or (can_fuse and config.flag("bias_activation_fusion", True))
     ):
         activation = "gelu_pytorch_tanh"
     peculiar = config.unusual(_NEUTRAL)
@@ -156,7 +157,7 @@ def _require_gpt(config: Settings) -> None:
 
 def write_config(model: Architecture) -> dict[str, Any]:
     """NeMo's best attempt at the architecture, as an mcore model."""
-    fused_gelu = model.activation == "gelu_pytorch_tanh" and model.mlp_bias
+    fused_gelu = model.activation == "gelu_pytorch_tanh" and (model.mlp_bias or model.gated)
     wanted = ("gelu" if fused_gelu else model.activation, model.gated)
     llama3 = mcore_settings.scaling_factor(model, "llama3")
     layer_norm = "layernorm1p" if model.norm_offset else "layernorm"
