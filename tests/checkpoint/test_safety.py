@@ -6,6 +6,7 @@ import os
 import resource
 import shutil
 import signal
+import stat
 import subprocess
 import sys
 import tarfile
@@ -62,6 +63,36 @@ def test_the_source_is_never_the_target(tmp_path, llama, target):
     with pytest.raises(sw.UsageError, match="never written"):
         sw.convert_checkpoint(source, tmp_path / target, force=True)
     assert snapshot(tmp_path) == before
+
+
+def test_what_the_source_links_to_is_never_the_target(tmp_path, llama):
+    target = shutil.copytree(llama, tmp_path / "files")
+    source = shutil.copytree(target, tmp_path / "links", copy_function=os.symlink)
+    before = snapshot(tmp_path)
+    with pytest.raises(sw.UsageError, match="link into the target"):
+        sw.convert_checkpoint(source, target, to="megatron", force=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_folder_that_is_in_use_is_not_replaced(tmp_path, llama, monkeypatch):
+    for name in ("work/here", "volume"):
+        (tmp_path / name).mkdir(parents=True)
+    monkeypatch.chdir(tmp_path / "work/here")
+    monkeypatch.setattr(os.path, "ismount", lambda path: path.name == "volume")
+    before = snapshot(tmp_path)
+    for target in (".", "..", tmp_path / "volume"):
+        with pytest.raises(sw.UsageError, match="new path within it"):
+            sw.convert_checkpoint(llama, target, force=True)
+    assert snapshot(tmp_path) == before
+
+
+def test_a_file_system_that_cannot_sync_folders(convert, llama, monkeypatch):
+    def fsync(descriptor):
+        if stat.S_ISDIR(os.fstat(descriptor).st_mode):
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    monkeypatch.setattr(os, "fsync", fsync)
+    assert not differences(convert(llama, to="megatron"), llama)
 
 
 @pytest.mark.parametrize("to", ["hf", "megatron", "megatron-dist", "nemo"])

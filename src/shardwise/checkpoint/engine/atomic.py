@@ -1,6 +1,7 @@
 """Making a folder or a file appear whole or not at all."""
 
 import contextlib
+import errno
 import fcntl
 import os
 import shutil
@@ -26,6 +27,7 @@ def atomic_path(target: str | os.PathLike[str], *, force: bool = False) -> Itera
     a killed process leaves it behind, the next attempt at the same target clears it.
     """
     target = Path(target).resolve()
+    _require_movable(target)
     _require_free(target, force)
     with _workspace(target) as workspace:
         _require_free(target, force)
@@ -40,10 +42,24 @@ def atomic_path(target: str | os.PathLike[str], *, force: bool = False) -> Itera
         _sync(target.parent)
 
 
+def _require_movable(target: Path) -> None:
+    """A mount point cannot be renamed, and a shell would be left in a deleted folder."""
+    if not target.is_dir():
+        return
+    is_mount = os.path.ismount(target)
+    if is_mount or Path.cwd().is_relative_to(target):
+        what = "is a mount point" if is_mount else "is or holds the working directory"
+        raise UsageError(
+            f"{target} {what}, so it cannot be replaced as a whole. "
+            f"Name a new path within it, such as {target / 'converted'}."
+        )
+
+
 def _require_free(target: Path, force: bool) -> None:
     if target.exists() and not force and not (target.is_dir() and not any(target.iterdir())):
+        what = "it and delete all that it holds" if target.is_dir() else "it"
         raise UsageError(
-            f"{target} exists already. Choose another name, or pass --force to replace it."
+            f"{target} exists already. Choose another name, or pass --force to replace {what}."
         )
 
 
@@ -86,5 +102,10 @@ def _sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if (
+            error.errno != errno.EINVAL or not path.is_dir()
+        ):  # Not every file system can sync a folder.
+            raise
     finally:
         os.close(descriptor)
