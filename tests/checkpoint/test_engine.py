@@ -45,6 +45,8 @@ def test_any_box_of_any_strided_view_in_any_buffer_size(numbers, data):
         patch.setattr(lazy, "CHUNK_ELEMENTS", data.draw(st.integers(1, 800)))
         patch.setattr(files, "_BUFFER_BYTES", data.draw(st.integers(4, 4000)))
         patch.setattr(files, "_SKIPPED_GAP_BYTES", data.draw(st.integers(1, 400)))
+        patch.setattr(lazy, "_BAND_BYTES", data.draw(st.integers(4, 4000)))
+        patch.setattr(files, "_TILE", data.draw(st.integers(1, 12)))
         streamed = b"".join(map(bytes, stored.window(box).mT.stream()))
     assert streamed == view[box.slices].mT.contiguous().numpy().tobytes()
 
@@ -58,6 +60,17 @@ def test_a_part_reads_only_its_own_bytes(tmp_path, monkeypatch):
     lazy.read_part("w", stored, Part.of(values.shape, [[range(10, 30)], [range(1024, 2048)]]), out)
     assert torch.equal(out, values[10:30, 1024:2048])
     assert sum(counts) == out.nbytes
+
+
+def test_a_transpose_reads_each_row_once_a_band(tmp_path, monkeypatch):
+    values, reads, preadv = torch.randn(50, 4096), [], os.preadv
+    (tmp_path / "file").write_bytes(values.numpy().tobytes())
+    stored = FileTensor("w", Extent.of(tmp_path / "file"), values.dtype, values.shape)
+    monkeypatch.setattr(os, "preadv", lambda *args: reads.append(1) or preadv(*args))
+    monkeypatch.setattr(lazy, "CHUNK_ELEMENTS", 4096)
+    monkeypatch.setattr(lazy, "_BAND_BYTES", values.nbytes // 2)
+    assert b"".join(map(bytes, stored.mT.stream())) == values.T.contiguous().numpy().tobytes()
+    assert len(reads) == 2 * 50
 
 
 def test_blocks_that_no_straight_cut_separates():

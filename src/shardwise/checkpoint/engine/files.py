@@ -34,6 +34,7 @@ _BLOCK_BYTES = 1 << 20
 _BUFFER_BYTES = 1 << 25
 # Skipping less than a page saves the disk nothing, and costs a system call.
 _SKIPPED_GAP_BYTES = 4096
+_TILE = 240
 
 
 @dataclass(frozen=True, slots=True)
@@ -297,7 +298,23 @@ def _copy(source: torch.Tensor, out: torch.Tensor) -> None:
         return
     # torch would start a team of threads for each of ours, and they would spin against each other.
     bits = _INTEGERS[out.dtype.itemsize]
-    out.view(bits).numpy()[...] = source.view(bits).numpy()
+    values, target = source.view(bits).numpy(), out.view(bits).numpy()
+    crossed = {_densest(source), _densest(out)}
+    if len(crossed) == 1:
+        target[...] = values
+        return
+    # A transpose. Rows a power of two apart evict each other from the cache; a packed tile's don't.
+    cuts = [
+        [slice(n, n + _TILE) for n in range(0, size, _TILE)] if dim in crossed else [slice(None)]
+        for dim, size in enumerate(out.shape)
+    ]
+    for tile in itertools.product(*cuts):
+        target[tile] = values[tile].copy(order="K")
+
+
+def _densest(tensor: torch.Tensor) -> int:
+    """The dimension along which neighbours lie closest."""
+    return min((d for d, size in enumerate(tensor.shape) if size > 1), key=tensor.stride, default=0)
 
 
 def checked_sizes(sizes: Sequence[object], what: str) -> tuple[int, ...]:

@@ -22,21 +22,23 @@ from shardwise.layout import Box, Part
 
 CHUNK_ELEMENTS = 1 << 21
 """The most that is loaded at once. Small enough to stay in cache between a read and a write."""
+_BAND_BYTES = 1 << 25
 
 Other = TypeVar("Other", torch.Tensor, "LazyTensor")
 Routes = Iterator[tuple["Leaf", Box, Other]]
 
 
-def chunks(box: Box) -> Iterator[Box]:
-    """Boxes of at most CHUNK_ELEMENTS that follow one another in row-major order."""
-    if box.numel <= CHUNK_ELEMENTS:
+def chunks(box: Box, most: int | None = None) -> Iterator[Box]:
+    """Boxes that follow one another in row-major order, of CHUNK_ELEMENTS or `most` at most."""
+    most = most or CHUNK_ELEMENTS
+    if box.numel <= most:
         if box.numel:
             yield box
         return
     dim = next(dim for dim, size in enumerate(box.shape) if size > 1)
-    step = max(1, CHUNK_ELEMENTS // math.prod(box.shape[dim + 1 :]))
+    step = max(1, most // math.prod(box.shape[dim + 1 :]))
     for start in range(box.start[dim], box.stop[dim], step):
-        yield from chunks(along(box, dim, start, min(step, box.stop[dim] - start)))
+        yield from chunks(along(box, dim, start, min(step, box.stop[dim] - start)), most)
 
 
 def along(box: Box, dim: int, start: int, length: int) -> Box:
@@ -95,12 +97,30 @@ class LazyTensor(ABC):
         if self.box.numel <= CHUNK_ELEMENTS:
             yield from itertools.starmap(piece, enumerate(chunks(self.box)))
             return
+        if self._crosses_its_leaves():
+            yield from self._stream_in_bands()
+            return
         # One buffer fills while the caller writes the other.
         with ThreadPoolExecutor(1) as reader:
             jobs = (reader.submit(piece, *entry) for entry in enumerate(chunks(self.box)))
             for job, _ in itertools.pairwise(itertools.chain(jobs, [None])):
                 assert job
                 yield job.result()
+
+    def _crosses_its_leaves(self) -> bool:
+        """Whether its rows are a leaf's columns, going by the first leaf."""
+        _, _, view = next(self.route(self.box, torch.empty(self.shape, device="meta")))
+        return view.stride(-1) != 1
+
+    def _stream_in_bands(self) -> Iterator[memoryview]:
+        """Any band of a transpose takes a read for each stored row, so bands are made wide."""
+        most = min(self.box.numel, _BAND_BYTES // self.dtype.itemsize)
+        buffer = torch.empty(most, dtype=self.dtype, device="cpu")
+        for band in chunks(self.box, most):
+            out = buffer[: band.numel].view(band.shape)
+            for chunk in map(_transposed, chunks(_transposed(band))):
+                self.load_into(chunk, out[chunk.relative_to(band).slices])
+            yield bytes_of(out)
 
     def window(self, box: Box) -> "LazyTensor":
         return self if box.shape == self.shape else _Window(self, box)
@@ -208,7 +228,11 @@ class _Transposed(LazyTensor):
         self.base, self.shape, self.dtype = base, _swapped(base.shape), base.dtype
 
     def route(self, box: Box, other: Other) -> Routes[Other]:
-        return self.base.route(Box(_swapped(box.start), _swapped(box.shape)), other.mT)
+        return self.base.route(_transposed(box), other.mT)
+
+
+def _transposed(box: Box) -> Box:
+    return Box(_swapped(box.start), _swapped(box.shape))
 
 
 def _swapped(values: tuple[int, ...]) -> tuple[int, ...]:
