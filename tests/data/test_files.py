@@ -41,6 +41,12 @@ FILES = {
     "semicolons.csv": table(";", (" Prompt", "COMPLETION")),
     "sep.csv": "sep=;\n" + table(";"),
     "title.csv": "Our data, second export;;\n;;\n\n" + table(";") + ";;\n\n",
+    "one_word_title.csv": "Text\n\n" + table(),
+    "notepad.csv.txt": table(),
+    "old.csv.bak": table(),
+    "cells.csv": table(
+        rows=[[json.dumps([message]) for message in chat(*pair)["messages"]] for pair in PAIRS]
+    ),
     "margin.csv": table(
         header=("", "prompt", "completion", ""), rows=[("", *p, "") for p in PAIRS]
     ),
@@ -79,6 +85,10 @@ def test_tables_that_people_type(load):
     assert texts(load('text\na, b; c\n"d, e"\n"Hi," I said', "a.csv")) == [
         *("a, b; c", "d, e", '"Hi," I said')
     ]
+    for title in ("Export, May", "Author,Sales\n,"):
+        assert texts(load(f"{title}\nid,text\n1,ab", "a.csv")) == ["ab"]
+    assert texts(load("text\nSee, text\n```", "a.csv")) == ["See, text", "```"]
+    assert texts(load('prompt\tcompletion\nq\t[{"role": 1}]', "a.tsv")) == ['q[{"role": 1}]']
     assert texts(load('prompt, completion\na, "b, c"', "a.csv")) == ["ab, c"]
     assert texts(load('prompt\tcompletion\n"Hi," I said\tb', "a.tsv")) == ['"Hi," I saidb']
     assert texts(load("text\ncafé".encode("cp1252"), "a.csv", encoding="cp1252")) == ["café"]
@@ -123,6 +133,7 @@ def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
     files = {
         "b/2.csv": table(rows=PAIRS[1:2]),
         "a.jsonl": LINES[0],
+        "a.jsonl.bak": LINES[0],
         "c.json": LINES[2],
         "empty.jsonl": "",
         "README.md": "About",
@@ -134,11 +145,19 @@ def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
         (tmp_path / name).write_text(content, encoding="utf-8")
     dataset = prepare([tmp_path], tokenizer, DataOptions())
     assert shown(dataset) == EXPECTED
-    assert dataset.report.passed_over == [str(tmp_path / n) for n in ("README.md", "photo.png")]
+    passed_over = ("README.md", "a.jsonl.bak", "photo.png")
+    assert dataset.report.passed_over == [str(tmp_path / name) for name in passed_over]
     named = [tmp_path / name for name in ("a.jsonl", "b", "c.json")]
     assert prepare(named, tokenizer, DataOptions()).fingerprint == dataset.fingerprint
     with pytest.raises(UsageError, match=r"does not exist. Did you mean .*a\.jsonl"):
         prepare([tmp_path / "a.jsonI"], tokenizer, DataOptions())
+
+
+def test_a_folder_from_save_to_disk_is_refused_with_the_way_out(tmp_path, tokenizer):
+    for name in ("data-00000-of-00001.arrow", "state.json", "dataset_info.json"):
+        (tmp_path / name).write_text('{"_split": null}')
+    with pytest.raises(UsageError, match="to_parquet"):
+        prepare([tmp_path], tokenizer, DataOptions())
 
 
 @pytest.mark.parametrize(
@@ -152,6 +171,9 @@ def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
         ("a.csv", "prompt,completion\na", "line 2: expected 2 cells"),
         ("a.csv", 'prompt,completion\na,"b\nc,d\n', "line 2: a quoted cell is not closed"),
         ("a.csv", "Title\nquestion;answer\na;b", "line 2: .* 'question', 'answer'"),
+        ("a.csv", "ask,reply,kind\na,b,text\nc,d,code", "line 1: .* 'ask', 'reply', 'kind'"),
+        ("a.json", '{"text": ["ab", "cd"]}', "'text' .* a list of 2 texts"),
+        ("a.jsonl", '{"prompt": "q", "response": ["a", "A"]}', "'response' .* a list of 2 texts"),
         ("a.csv", "text,Text\na,b", "two columns are named 'text'"),
         ("a.csv", "```csv\ntext\na\n```", "code fence"),
         ("a.json", '[{"text": "a"},\n{"text": "b"}', "line 2: .* the end of the file"),

@@ -198,8 +198,13 @@ def test_ways_to_end_a_turn(load, reply, expected):
     assert dataset.report.counts["no_end_of_turn"] == (expected == ">«a»\n")
 
 
-def test_a_reply_of_weight_zero_carries_no_loss(load):
-    (text,) = shown(load([chat("q", {"content": "a", "weight": 0}, "q", "b")]))
+@pytest.mark.parametrize(
+    ("key", "off"),
+    [("weight", 0), ("train", False), ("training", False), ("loss", False), ("masked", True)],
+)
+def test_a_reply_that_is_turned_off_carries_no_loss(load, key, off):
+    replies = {"content": "a", key: off}, {"content": "b", key: not off}
+    (text,) = shown(load([chat("q", replies[0], "q", replies[1])]))
     assert re.findall("«(.*?)»", text) == ["b<|end|>"]
 
 
@@ -243,3 +248,40 @@ def test_the_date_is_frozen_and_keys_the_cache_only_where_it_is_printed(load, to
         (text,) = shown(load(rows, chat_template=template, date=day.isoformat()))
         assert text.startswith(f"\n{day.strftime(form)}<|begin|>")
     assert load(rows, date="2020-02-03").path == load(rows, date="2021-11-30").path
+
+
+def printing_calls(call):
+    """A template that prints each call's `function`, named `f`, in the given way."""
+    return (
+        "{% for m in messages %}{{ '<|' + m.role + '|>' + m.content }}"
+        "{% for f in m.tool_calls | default([]) | map(attribute='function') %}"
+        "{{ f.name }}" + call + "{% endfor %}<|end|>{% endfor %}"
+    )
+
+
+def calling(**function):
+    return chat("q", {"tool_calls": [{"function": {"name": "add", **function}}]})
+
+
+@pytest.mark.parametrize(
+    ("call", "lost"),
+    [("", "a"), ("{{ f.parameters }}", "a"), ("{{ f.arguments.a }}", "b")],
+)
+def test_a_template_that_drops_arguments_is_refused(load, call, lost):
+    template = printing_calls(call)
+    with pytest.raises(UsageError, match=f"drop the argument '{lost}' of a tool call in message 2"):
+        load([calling(arguments={"a": "q", "b": 1})], chat_template=template)
+    assert shown(load([calling()], chat_template=template))[0].endswith("«add<|end|>»")
+
+
+@pytest.mark.parametrize(
+    "call",
+    ["{{ f.arguments | tojson }}", "{{ '' + f.arguments }}", "{{ f.arguments }}"],
+    ids=["takes an object", "fails on an object", "prints an object as Python"],
+)
+def test_arguments_are_trained_as_json_however_they_are_given(load, call):
+    arguments = {"a": "é", "b": True}
+    rows = [calling(**{key: arguments}) for key in ("arguments", "parameters", "args")]
+    rows.append(calling(arguments='{"a":"é","b":true}'))
+    expected = '<|user|>q<|end|><|assistant|>«add{"a": "é", "b": true}<|end|>»'
+    assert shown(load(rows, chat_template=printing_calls(call))) == [expected] * 4

@@ -25,6 +25,7 @@ SHAREGPT = [{"from": "human", "value": "q\n\ni"}, {"from": "gpt", "value": "42"}
             {},
             "messages",
         ),
+        ({"messages": MESSAGES, "tools": float("nan")}, {}, "messages"),
         ({"conversations": SHAREGPT, "system": "s"}, {}, "ShareGPT"),
         ({"instruction": "q", "input": "i", "output": "42", "system": "s"}, {}, "Alpaca"),
         ({"instruction": "q", "context": "i", "response": 42, "system": "s"}, {}, "Alpaca"),

@@ -24,7 +24,11 @@ _TYPES: dict[str, FileType] = {
     ".md": "text",
     ".parquet": "parquet",
 }
-_NOT_DATA = re.compile(r"(?i)(readme|licen[cs]e|dataset_infos?)(\.\w+)?|~\$.*")
+_AFTER_TYPE = r"([.-]\d+(-of-\d+)?)?(\.txt)?(\.(gz|gzip|bz2|xz|zstd?|zip))?"
+_NOT_DATA = re.compile(
+    r"(?i)(readme|licen[cs]e|dataset_infos?)(\.\w+)?|(state|dataset_dict)\.json|~\$.*"
+)
+_ARROW_HINT = " Export what save_to_disk wrote with the dataset's to_parquet or to_json."
 # What a spreadsheet calls "Unicode Text" is a table with tabs, in a .txt file.
 _TABLE_HEADER = re.compile(r'(?i)(.*\t)?"?(prompt|instruction|messages|conversations|text)"?(\t|$)')
 
@@ -40,7 +44,8 @@ def find_files(paths: Sequence[Path], options: DataOptions) -> tuple[list[Path],
             inside = _visible_files(path)
             data = [file for file in inside if _is_data(file, options)]
             if not data:
-                raise UsageError(f"{path} holds no data file ({', '.join(_TYPES)}).")
+                hint = _ARROW_HINT * any(file.suffix == ".arrow" for file in inside)
+                raise UsageError(f"{path} holds no data file ({', '.join(_TYPES)}).{hint}")
             files += data
             passed_over += sorted(set(inside) - set(data))
         elif path.is_file():
@@ -56,7 +61,8 @@ def find_files(paths: Sequence[Path], options: DataOptions) -> tuple[list[Path],
 def file_type(path: Path, options: DataOptions) -> FileType:
     if options.file_type:
         return options.file_type
-    named = _type_by_name(path)
+    # A file that is asked for by name is read even if it is a copy, such as a.csv.bak.
+    named = _type_by_name(path.name) or _type_by_name(path.stem)
     with open_binary(path) as file:
         if named == "parquet" or file.read(4) == b"PAR1":
             return "parquet"
@@ -103,12 +109,14 @@ def _visible_files(folder: Path) -> list[Path]:
 
 
 def _is_data(path: Path, options: DataOptions) -> bool:
-    return bool(options.file_type or _type_by_name(path)) and not _NOT_DATA.fullmatch(path.name)
+    has_type = bool(options.file_type or _type_by_name(path.name))
+    return has_type and not _NOT_DATA.fullmatch(path.name)
 
 
-def _type_by_name(path: Path) -> FileType | None:
-    name = re.sub(r"\.(gz|bz2|xz)$", "", path.name.lower())
-    return _TYPES.get(Path(name).suffix) or _TYPES.get(Path(name).with_suffix("").suffix)
+def _type_by_name(name: str) -> FileType | None:
+    """The type may be followed by a shard's number, Notepad's ".txt" or a compression."""
+    found = re.search(rf"({'|'.join(map(re.escape, _TYPES))}){_AFTER_TYPE}$", name.lower())
+    return _TYPES[found[1]] if found else None
 
 
 def _without_nulls(value: Any) -> Any:

@@ -9,15 +9,18 @@ count only if the text without them equals the real rendering, which is what get
 import json
 import re
 from collections.abc import Callable, Container
+from functools import partial
 from typing import Any, NamedTuple
 
-from shardwise.data.messages import REASONING_KEYS
+from shardwise.data.messages import REASONING_KEYS, with_arguments
 from shardwise.data.records import BadRow, brief
 from shardwise.data.samples import Chat, Message
 from shardwise.data.template import Template
 
 # A template that prints content as JSON or Python may escape the marks.
 _MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
+# Digits, which no template escapes, whether it prints JSON, XML or Python.
+_ARGUMENT = "5820394716{:06d}"
 _OTHER_TEMPLATE = "Give a --chat-template that shows it, or change the data."
 
 
@@ -68,6 +71,7 @@ class MarkedChat:
         self.whole = self.render(self.messages)
         self.is_rewritten = False
         self._check_nothing_is_dropped()
+        self._check_arguments()
         if self.whole.text != self.text:
             self._keep_harmless_marks()
 
@@ -103,6 +107,35 @@ class MarkedChat:
                 raise BadRow(
                     f"the chat template would drop {piece.what} of message {piece.turn + 1} "
                     f"(role {brief(role)}). {_OTHER_TEMPLATE}"
+                )
+            self.is_rewritten = True
+
+    def _check_arguments(self) -> None:
+        """A mark cannot be put in a number, so each argument is swapped for a stand-in."""
+        stand_ins: dict[str, Piece] = {}
+
+        def stand_in(turn: int, what: str) -> str:
+            text = _ARGUMENT.format(len(stand_ins))
+            stand_ins[text] = Piece(turn, what)
+            return text
+
+        def swap(turn: int, arguments: Any) -> Any:
+            if isinstance(arguments, dict):
+                return {key: stand_in(turn, f"the argument {brief(key)}") for key in arguments}
+            return arguments if arguments == "{}" else stand_in(turn, "the arguments")
+
+        messages = [
+            with_arguments(message, partial(swap, turn))
+            for turn, message in enumerate(self.chat.messages)
+        ]
+        whole = self.render(messages).text if stand_ins else ""
+        for text, (turn, what) in stand_ins.items():
+            if text in whole:
+                continue
+            if text not in self.render(messages[: turn + 1]).text:
+                raise BadRow(
+                    f"the chat template would drop {what} of a tool call in message {turn + 1}. "
+                    + _OTHER_TEMPLATE
                 )
             self.is_rewritten = True
 

@@ -1,11 +1,13 @@
 """Which characters of a rendered chat carry loss: the replies, each with its end-of-turn token."""
 
+import json
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from shardwise.data.marking import Marked, MarkedChat
+from shardwise.data.messages import with_arguments
 from shardwise.data.records import BadRow, brief
 from shardwise.data.samples import Chat, Message
 from shardwise.data.template import BLOCK_END, BLOCK_START, Template
@@ -33,6 +35,9 @@ class Masker:
 
     def render(self, chat: Chat) -> Rendered:
         """The text is exactly the template's. If a reply's place is in doubt, this raises."""
+        if any("tool_calls" in message for message in chat.messages) and self._wants_json_text:
+            dumps = partial(json.dumps, ensure_ascii=False)
+            chat = chat._replace(messages=[with_arguments(each, dumps) for each in chat.messages])
         marked = MarkedChat(self._template, chat)
         spans = self._declared_spans(marked) or list(self._inferred_spans(marked))
         return Rendered(marked.text, spans, marked.is_rewritten)
@@ -66,6 +71,24 @@ class Masker:
         if prompt != self._template.render([_QUESTION], {}):
             return True
         return prompt.rstrip() == self._probe([_QUESTION, _ANSWER])[0].rstrip()
+
+    @cached_property
+    def _wants_json_text(self) -> bool:
+        """Whether a call's arguments come out as JSON only if they go in as JSON, in a string."""
+
+        def rendered(arguments: object) -> str:
+            function = {"name": "f", "arguments": arguments}
+            calls = [{"id": _REPLY[:9], "type": "function", "function": function}]
+            reply = {"role": "assistant", "content": "", "tool_calls": calls}
+            try:
+                return self._template.render([_QUESTION, reply], {})
+            except BadRow:
+                return ""
+
+        arguments = {"a": _REPLY}
+        text, from_object = json.dumps(arguments), rendered(arguments)
+        # Such a template fails on an object, or prints it as Python does.
+        return (not from_object or str(arguments) in from_object) and text in rendered(text)
 
     def _probe(self, messages: list[Message]) -> list[str]:
         """What the template prints before, between and after the replies."""

@@ -2,6 +2,7 @@
 
 import ast
 import math
+from collections.abc import Callable
 from typing import Any
 
 from shardwise.data.json_file import parse_json
@@ -9,6 +10,9 @@ from shardwise.data.records import BadRow, brief, fold, without_repeats
 from shardwise.data.samples import Message
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+# How OpenAI's format and other trainers' turn a reply's loss off.
+_NO_LOSS = {"weight": 0, "train": False, "training": False, "loss": False, "masked": True}
 _ROLES = {
     "human": "user",
     "gpt": "assistant",
@@ -43,7 +47,8 @@ def as_text(value: Any, what: str) -> str:
 def unpacked(value: Any, what: str) -> Any:
     """A list or an object, which a table's cell holds as JSON or, from pandas, as Python."""
     if not isinstance(value, str):
-        return value
+        # pandas writes an empty cell as NaN, the one value that differs from itself.
+        return value if value == value else None
     if not value.strip():
         return None
     try:
@@ -70,8 +75,21 @@ def read_messages(value: Any, what: str) -> list[Message]:
 
 
 def is_trained(message: Message) -> bool:
-    """OpenAI's fine-tuning format turns a reply's loss off with a weight of 0."""
-    return message["role"] == "assistant" and message.get("weight", 1) != 0
+    is_off = any(message.get(key) == value for key, value in _NO_LOSS.items())
+    return message["role"] == "assistant" and not is_off
+
+
+def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
+    """A copy in which `change` has been applied to the arguments of each tool call."""
+
+    def changed(call: dict[str, Any]) -> dict[str, Any]:
+        if "function" in call:
+            return {**call, "function": changed(call["function"])}
+        return {**call, "arguments": change(call["arguments"])}
+
+    if "tool_calls" not in message:
+        return message
+    return {**message, "tool_calls": [changed(call) for call in message["tool_calls"]]}
 
 
 def is_blank(message: Message) -> bool:
@@ -126,7 +144,10 @@ def _read_call(value: Any, what: str) -> dict[str, Any]:
         return {**call, "function": _read_call(call["function"], what)}
     if not isinstance(call.get("name"), str):
         raise BadRow(f"expected {what} to have a 'name', but found {brief(value)}.")
+    key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), "arguments")
     # OpenAI stores arguments as a string of JSON. Templates would quote that a second time.
-    if isinstance(call.get("arguments"), str):
-        call["arguments"] = unpacked(call["arguments"], f"the arguments of {what}") or {}
+    arguments = unpacked(call.get(key), f"the arguments of {what}")
+    if key != "arguments":
+        del call[key]
+    call["arguments"] = {} if arguments is None else arguments
     return call

@@ -25,6 +25,10 @@ class Record(NamedTuple):
     value: Any  # a BadRow if the record could not be read
 
 
+class TableRow(dict[str, str]):
+    """Every cell is a string, so one that spells a list may be a list."""
+
+
 @lru_cache(maxsize=4096)
 def fold(key: str) -> str:
     """A key without the differences that people do not mean: case, edge space, `-` for `_`."""

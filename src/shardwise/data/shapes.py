@@ -1,11 +1,12 @@
 """Telling from a row's columns what it holds, and making a sample of it."""
 
+import re
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from shardwise.data.messages import as_list, as_text, fold_keys, is_trained, read_messages, unpacked
 from shardwise.data.options import DataOptions
-from shardwise.data.records import BadRow, brief, fold
+from shardwise.data.records import BadRow, TableRow, brief, fold
 from shardwise.data.samples import Chat, Message, Text
 from shardwise.errors import did_you_mean
 
@@ -45,7 +46,11 @@ def read_sample(value: Any, options: DataOptions) -> tuple[Text | Chat, Columns]
         columns = find_columns(tuple(row), options)
     cells = {part: row[name] for part, name in columns.used.items()}
     if "text" in cells:
-        return Text(as_text(cells["text"], repr(columns.used["text"]))), columns
+        return Text(_text(cells, columns, "text")), columns
+    if isinstance(value, TableRow):
+        cells |= {
+            part: _if_messages(cells[part]) for part in cells.keys() & {"prompt", "completion"}
+        }
     return _chat(cells, columns), columns
 
 
@@ -120,12 +125,34 @@ def _chat(cells: dict[str, Any], columns: Columns) -> Chat:
     return Chat(messages, trained, _variables(cells), is_pair)
 
 
+def _if_messages(cell: str) -> Any:
+    """The messages that a table's cell spells, or else the cell as it is."""
+    try:
+        items = as_list(cell, "the cell") if re.match(r"\s*\[\s*\{", cell) else [{}]
+        keys = fold_keys(items[0], "the cell").keys()
+    except BadRow:
+        return cell
+    is_message = keys & {"role", "from"} and keys & {"content", "value", "tool_calls"}
+    return items if is_message else cell
+
+
+def _text(cells: dict[str, Any], columns: Columns, part: str) -> str:
+    value, what = cells[part], repr(columns.used[part])
+    # They may be rival answers, passages or a whole column. Joined, they would be none of these.
+    if isinstance(value, list) and sum(isinstance(item, str) for item in value) > 1:
+        raise BadRow(
+            f"expected {what} to be text, but found a list of {len(value):,} texts. Join them, "
+            "or give each a row of its own."
+        )
+    return as_text(value, what)
+
+
 def _optional_text(cells: dict[str, Any], columns: Columns, part: str) -> str:
     value = cells.get(part)
     # pandas writes an empty cell as NaN, the one value that differs from itself.
     if value is None or value != value:
         return ""
-    text = as_text(value, repr(columns.used[part]))
+    text = _text(cells, columns, part)
     return text if text.strip() else ""
 
 
@@ -135,7 +162,7 @@ def _turns(cells: dict[str, Any], columns: Columns, part: str, role: str) -> lis
     first = value[0] if isinstance(value, list) and value else None
     if isinstance(first, dict) and fold_keys(first, what).keys() & {"role", "from"}:
         return read_messages(value, what)
-    return [{"role": role, "content": as_text(value, what)}]
+    return [{"role": role, "content": _text(cells, columns, part)}]
 
 
 def _history(value: Any) -> list[Message]:

@@ -7,7 +7,7 @@ from itertools import islice
 from typing import NamedTuple, TextIO
 
 from shardwise.data.options import DataOptions
-from shardwise.data.records import BadRow, BrokenFile, Record, brief, fold, too_large
+from shardwise.data.records import BadRow, BrokenFile, Record, TableRow, brief, fold, too_large
 from shardwise.data.shapes import USUAL_NAMES, find_columns
 from shardwise.data.textfile import numbered_lines
 
@@ -15,6 +15,7 @@ _DELIMITERS = ",;\t|"
 # In a table of one column, a comma is text. No line that reaches the parser holds this character.
 _NO_DELIMITER = "\x00"
 _LINES_ABOVE_HEADER = 50
+_NAME = re.compile(r"([^\W\d][\w.:]{0,40})?")
 
 
 class _Header(NamedTuple):
@@ -26,6 +27,11 @@ class _Header(NamedTuple):
     @property
     def width(self) -> int:
         return sum(map(bool, self.names))
+
+    @property
+    def is_all_names(self) -> bool:
+        """As opposed to a title or a sentence with a comma in it."""
+        return self.width > 1 and not self.padded and all(map(_NAME.fullmatch, self.names))
 
 
 def read_table(text: TextIO, options: DataOptions) -> Iterator[Record]:
@@ -99,27 +105,41 @@ def _split_unquoted(lines: _Lines, header: _Header, error: csv.Error) -> list[st
 def _find_header(text: TextIO, options: DataOptions) -> _Header | None:
     """The first line that, under some delimiter, names usable columns. None if there is no text."""
     refused: list[tuple[_Header, BadRow]] = []
+    lone: _Header | None = None
+    gap = 0  # the latest empty row, which sets any title apart
     for number, line in islice(numbered_lines(text, options.max_record_chars), _LINES_ABOVE_HEADER):
         if isinstance(line, BadRow):
             raise BrokenFile(number, str(line))
-        if line.startswith("```"):
+        if line.startswith("```") and not lone:
             raise BrokenFile(number, "the table is inside a Markdown code fence. Remove the fence.")
-        if not line.strip() or re.match(r'"?sep=', line):
+        if not line.strip().strip(_DELIMITERS) or re.match(r'"?sep=', line):
+            gap = number
             continue
         for header in _readings(number, line):
             try:
-                find_columns(tuple(header.names), options)
+                used = find_columns(tuple(header.names), options).used
             except BadRow as fault:
                 refused.append((header, fault))
-            else:
+                continue
+            above = (earlier for earlier, _ in refused if earlier.line > gap)
+            if len(used) == 1 and any(_heads(earlier, header) for earlier in above):
+                continue
+            if header.is_all_names or (header.width > 1 and not lone):
                 return _checked(header)
-        # A line of data that happens to say "text" is no header.
-        if sum(header.width > 1 for header, _ in refused) > 10:
+            # One word, such as "Text", is a title if a header comes next.
+            lone = lone or header
+        if (lone and lone.line < number) or sum(header.width > 1 for header, _ in refused) > 10:
             break
-    if not refused:
-        return None
+    if lone or not refused:
+        return lone
     header, reason = max(refused, key=lambda entry: _likelihood(entry[0]))
     raise BrokenFile(header.line, f"expected a header row, but {reason}")
+
+
+def _heads(earlier: _Header, later: _Header) -> bool:
+    """Whether `later` is rather a row under `earlier`, with a cell that happens to say "text"."""
+    fits = earlier.delimiter == later.delimiter and len(earlier.names) == len(later.names)
+    return fits and earlier.is_all_names and earlier.width >= later.width
 
 
 def _likelihood(header: _Header) -> tuple[int, ...]:
@@ -151,11 +171,11 @@ def _repeats(header: _Header, cells: list[str]) -> bool:
     )
 
 
-def _row(header: _Header, cells: list[str]) -> dict[str, str] | BadRow:
+def _row(header: _Header, cells: list[str]) -> TableRow | BadRow:
     named = max(index for index, name in enumerate(header.names) if name) + 1
     if len(cells) < named or any(map(str.strip, cells[named:])):
         return BadRow(
             f"expected {named} cells, as in the header on line {header.line}, but found "
             f"{len(cells)}. Put quotes around a cell that holds {header.delimiter!r} or a line end."
         )
-    return {name: cell for name, cell in zip(header.names, cells, strict=False) if name}
+    return TableRow((name, cell) for name, cell in zip(header.names, cells, strict=False) if name)
