@@ -42,7 +42,8 @@ class Comparison(NamedTuple):
 
 
 def blueprint_of(family, sizes, seq_len, **options):
-    options = TrainOptions(**{"steps": 9, "warmup": 0, "lr": 1e-5, "batch": 8, **options})
+    usual = {"steps": 9, "warmup": 0, "lr": 1e-5, "batch": 8, "device": "cpu"}
+    options = TrainOptions(**usual | options)
     return Blueprint.of(tiny_config(family, **sizes), options, seq_len)
 
 

@@ -78,6 +78,12 @@ def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch
         assert getattr(topology, name) == best[name]
 
 
+@pytest.mark.parametrize("devices", [2, 3, 4])
+def test_more_devices_than_a_node_has_are_started_by_torchrun(dense, devices):
+    text = plan(dense, f"--devices {devices} --node-size 2 --tp 1 --pp 1 --seq-len 8")
+    assert ("torchrun" in text) == (devices > 2)
+
+
 def test_every_layout_is_listed_or_has_a_reason(dense):
     result = plan(dense, "--devices 8 --seq-len 32 --top 2 --json")
     ranked = [each for each in result["layouts"] + result["rejected"] if "tp" in each]
@@ -183,6 +189,7 @@ def test_sizes(text, size):
         ("--devices 2 --skew nan", "--skew nan must be"),
         ("--devices 2 --top 0", "--top 0 must be"),
         ("--devices 4 --tp 3", "No layout of --devices 4 has --tp 3"),
+        ("--devices 32 --dp 1", "with pp above 4, .*; with tp above 2, "),
         ("--devices 4 --ep 2", "this model has none"),
         ("--devices 8 --pp 8", "more than the model's 4 layers"),
     ],

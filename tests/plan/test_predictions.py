@@ -1,13 +1,19 @@
 """The planner against real steps: the same collectives, and the same peak of memory."""
 
 from collections import Counter
+from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
+from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
+from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
-from tests.plan.real_runs import blueprint_of, compare
+from shardwise.train import attention
+from tests.plan.real_runs import blueprint_of, compare, watch_steps
+from tests.pool import run
 
 DENSE = {
     "hidden_size": 128,
@@ -62,6 +68,31 @@ def test_a_real_step_does_as_predicted(family, sizes, options):
     for stage in compare(blueprint_of(family, sizes, 64, **options)):
         assert stage.predicted_calls == stage.calls
         assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
+
+
+def _peak_on_packed_rows(blueprint):
+    def documents(self, row):
+        return [(np.arange(length), np.arange(length)) for length in (100, 90, 66)]
+
+    # Only attention is told that it is on a GPU, so that it takes the path that it would there.
+    def fused(*args, real=attention._fused):
+        with mock.patch.object(torch.Tensor, "is_cuda", blueprint.options.device == "cuda"):
+            return real(*args)
+
+    with (
+        mock.patch.object(RandomRows, "_documents_of", documents),
+        mock.patch.object(attention, "_fused", fused),
+    ):
+        return watch_steps(blueprint)[0]
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_memory_covers_packed_rows_and_a_gpus_repeated_keys(device):
+    """Heads that are wider than the model, as in Qwen3, make attention's tensors count."""
+    sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 2}
+    blueprint = blueprint_of("llama", sizes | {"head_dim": 32}, 256, batch=2, lora=1, device=device)
+    predicted = replay(blueprint, Tracer(blueprint).trace(blueprint), 0).memory.total
+    assert predicted == pytest.approx(run(1, _peak_on_packed_rows, blueprint)[0], rel=0.05)
 
 
 def test_the_assumed_routing_is_that_of_uniform_choices():

@@ -156,16 +156,30 @@ _EXPERTS: dict[str, Callable[..., Any]] = {
 class FusedAttention(TorchFunctionMode):
     """On meta tensors torch would attend by plain matmuls, and keep S x S scores."""
 
+    def __init__(self, *, on_gpu: bool) -> None:
+        super().__init__()
+        self._on_gpu = on_gpu
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func is not F.scaled_dot_product_attention:
             return func(*args, **kwargs)
         (query, *_), mask = args, args[3]
         if not isinstance(query, ShardedTensor):
-            return compat.flash_attention(*args[:3], mask=mask)
+            return self._attend(*args[:3], mask=mask)
         mesh, operands = query.mesh, operands_of(args, kwargs)
         given = [getattr(x, "placements", [Replicate()]) for x in operands]
         inferred = rule_for(func, *args, **kwargs).forward(mesh, given)
         parts = (x.local(each) for x, each in zip(args[:3], inferred.inputs, strict=False))
-        out = compat.flash_attention(*parts, mask=mask)
+        out = self._attend(*parts, mask=mask)
         return from_local(out, mesh, inferred.outputs[0], query.shape)
+
+    def _attend(self, *operands: Tensor, mask: Tensor | None) -> Tensor:
+        query, key, value = operands
+        # Where a GPU's flash attention does not apply, the trainer gives each head its own keys.
+        if self._on_gpu and (mask is not None or query.dtype == torch.float32):
+            copies = query.shape[1] // max(key.shape[1], 1)
+            key, value = (
+                x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (key, value)
+            )
+        return compat.flash_attention(query, key, value, mask=mask)

@@ -159,6 +159,11 @@ def _command(plan: Json) -> Iterator[str]:
             f"torchrun --nnodes {devices // node_size} --nproc-per-node {node_size} "
             "--rdzv-backend c10d --rdzv-endpoint HOST -m \\"
         )
+    elif devices > node_size:
+        yield (
+            f"To train with the best, start this under torchrun on {devices} devices in all, or "
+            "as it is on one node that has so many:"
+        )
     else:
         yield "To train with the best:"
     yield plan["layouts"][0]["command"]

@@ -9,7 +9,10 @@ from shardwise.data import NO_LOSS, Dataset
 
 
 class RandomRows(Dataset):
-    """A full row is one document in which every token carries loss: the most that a row can cost.
+    """A full row is the most that a row can cost, with loss on every token.
+
+    One document all but fills it, for the most attention. It is still packed, since joining the
+    documents' attention outputs keeps a second copy of them for backward.
 
     A ragged one is like real data: two documents, prompts without loss, and padding.
     """
@@ -25,8 +28,9 @@ class RandomRows(Dataset):
         if row < 0:
             return
         random, half = np.random.default_rng([self._seed, row]), self.seq_len // 2
-        lengths = random.integers(half // 2 + 1, half + 1, 2) if self._ragged else [self.seq_len]
+        full = self.seq_len - 1, 1
+        lengths = random.integers(half // 2 + 1, half + 1, 2) if self._ragged else full
         for length in lengths:
             ids = random.integers(self._vocabulary, size=length)
-            prompt = random.integers(1, length // 2 + 1) if self._ragged else 1
+            prompt = random.integers(1, length // 2 + 1) if self._ragged else 0
             yield ids, np.where(np.arange(length) < prompt, NO_LOSS, ids)

@@ -191,10 +191,11 @@ def _degrees(request: Request, experts: int) -> Iterator[dict[str, Any]]:
 def _why_none(request: Request, impossible: dict[str, str]) -> str:
     names = [name for name in DEGREES if name in request.given]
     given = " ".join(f"{flag(name)} {getattr(request.options, name)}" for name in names)
-    reason = next(iter(impossible.values()), "dp x tp x pp must equal the devices.")
+    reasons = [f"with {degrees}, {why.rstrip('.')}" for degrees, why in impossible.items()]
+    reason = "; ".join(reasons[:3]) or "dp x tp x pp must equal the devices"
     return (
         f"No layout of --devices {request.machine.devices} has {given or 'these options'}: "
-        f"{reason.rstrip('.')}. Change one of them, or leave degrees for the search to choose."
+        f"{reason}. Change one of them, or leave degrees for the search to choose."
     )
 
 

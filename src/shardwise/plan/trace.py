@@ -150,8 +150,11 @@ def record(
     stage, rows = build_stage(blueprint, 0, _META), blueprint.topology.micro_batch
     routing = AssumedRouting(blueprint.sizes, blueprint.topology, skew)
     data = RandomRows(rows, blueprint.seq_len, blueprint.sizes.vocabulary, ragged=False)
-    stage.begin_step([MicroBatch(data.batch(range(rows)), _META)], 1.0)
-    _fuse_attention(stage)
+    micro_batch = MicroBatch(data.batch(range(rows)), _META)
+    # Neighbours of equal length attend in one call, so this keeps the trace of many rows short.
+    micro_batch.lengths.sort()
+    stage.begin_step([micro_batch], 1.0)
+    _fuse_attention(stage, on_gpu=blueprint.options.device != "cpu")
     prepare(stage)
     embedding = stage.get_parameter(f"{stage.family.embedding}.weight")
     meter = Meter(routing.slots(blueprint.seq_len), embedding.shape)
@@ -175,14 +178,14 @@ def _assuming(routing: AssumedRouting) -> Iterator[None]:
         assumed_counts.reset(token)
 
 
-def _fuse_attention(stage: Stage) -> None:
+def _fuse_attention(stage: Stage, *, on_gpu: bool) -> None:
     from transformers import AttentionInterface
 
     config: Any = stage.get_submodule(stage.family.decoder).config
     attend = AttentionInterface()[config._attn_implementation]
 
     def on_meta(*args: Any, **kwargs: Any) -> Any:
-        with FusedAttention():
+        with FusedAttention(on_gpu=on_gpu):
             return attend(*args, **kwargs)
 
     name = f"{config._attn_implementation}_on_meta"
