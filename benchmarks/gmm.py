@@ -1,4 +1,7 @@
-"""Grouped matmul beside PyTorch's: forward plus backward, decoding, and dense layers."""
+"""Grouped matmul beside PyTorch's: forward plus backward, decoding, and dense layers.
+
+"Fresh memory" is ours when no freed result can be recycled.
+"""
 
 import itertools
 
@@ -7,8 +10,7 @@ import torch.nn.functional as F
 
 import shardwise as sw
 from benchmarks import harness
-from shardwise import compat
-from shardwise.ops import dense
+from shardwise.ops import dense, memory
 
 # Groups, rows, k, n.
 SHAPES = {
@@ -19,11 +21,6 @@ SHAPES = {
 }
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 PARTS = ("fp32", "bf16", "decoding", "dense")
-
-
-def torch_is_tuned(dtype):
-    """Where it is not, torch's plain 16-bit loops would take minutes on these shapes."""
-    return dtype == torch.float32 or compat.onednn_multiplies(dtype)
 
 
 def uneven_sizes(groups, rows):
@@ -68,14 +65,19 @@ def time_training(shape, dtype, rounds):
     lhs, rhs, grad = (torch.randn(s).to(dtype) for s in [(m, k), (groups, k, n), (m, n)])
     inputs = [t.detach().requires_grad_() for t in (lhs, rhs)]
     contenders = {"ours": lambda: both_passes(lambda *ts: sw.gmm(*ts, sizes), inputs, grad)}
-    if torch_is_tuned(dtype):
+    if harness.torch_is_tuned(dtype):
         contenders["grouped_mm"] = lambda: both_passes(
             lambda *ts: F.grouped_mm(*ts, offs=ends), inputs, grad
         )
     if dtype != torch.float32:
         contenders["widening loop"] = lambda: widening_loop(lhs, rhs, grad, sizes)
     assert_agree(contenders)
-    return harness.take_turns(contenders, rounds)
+
+    def on_fresh_memory():
+        memory.release()
+        contenders["ours"]()
+
+    return harness.take_turns({**contenders, "fresh": on_fresh_memory}, rounds)
 
 
 def time_shapes(dtype, rounds):
@@ -93,7 +95,7 @@ def training_rows(dtype, options):
     for (name, shape), default, best in zip(SHAPES.items(), default_runs, best_runs, strict=True):
         _, m, k, n = shape
         gflop = 6 * m * k * n / 1e9
-        peer = min(best.keys() - {"ours"}, key=lambda name: harness.median(best[name]))
+        peer = min(best.keys() - {"ours", "fresh"}, key=lambda name: harness.median(best[name]))
         yield {
             "shape": name,
             "peer": peer,
@@ -103,6 +105,7 @@ def training_rows(dtype, options):
             "ours": gflop / harness.median(best["ours"]),
             "vs default": harness.speedup(default["ours"], default[peer]),
             "vs best": harness.speedup(best["ours"], best[peer]),
+            "vs best, fresh memory": harness.speedup(best["fresh"], best[peer]),
             **limits,
         }
 
@@ -133,7 +136,7 @@ def decoding_rows(rounds):
 def dense_row(name, rounds):
     dtype = DTYPES[name]
     chosen = dense.is_faster("cpu", dtype)
-    m, k, n = 512 if torch_is_tuned(dtype) else 32, 1024, 1024
+    m, k, n = 512 if harness.torch_is_tuned(dtype) else 32, 1024, 1024
     inputs = [torch.randn(s).to(dtype).requires_grad_() for s in [(m, k), (n, k)]]
     grad = torch.randn(m, n).to(dtype)
     contenders = {

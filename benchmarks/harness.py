@@ -15,7 +15,8 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shardwise.ops import native
+from shardwise import compat
+from shardwise.ops import memory, native
 
 _PROBE_TASKS = 64
 
@@ -61,6 +62,11 @@ def in_new_process(function, *arguments, threads, huge_pages):
         return pool.submit(function, *arguments).result()
 
 
+def torch_is_tuned(dtype):
+    """Where it is not, torch's plain 16-bit loops would take minutes in a benchmark."""
+    return dtype == torch.float32 or compat.onednn_multiplies(dtype)
+
+
 def multiply_adds(count, dtype):
     """A function that does this many multiply-adds as fast as the cores can."""
     results = torch.empty(_PROBE_TASKS)
@@ -78,11 +84,11 @@ def read_once(tensor):
 
 def limits(dtype=torch.float32):
     """The measured peak in GFLOP/s and the memory's read bandwidth in GB/s: the best of 7 tries."""
-    count, memory = 2**31, native.empty((2**27,), torch.float32).fill_(1)
-    seconds = take_turns({"peak": multiply_adds(count, dtype), "read": read_once(memory)}, 7)
+    count, data = 2**31, memory.empty((2**27,), torch.float32).fill_(1)
+    seconds = take_turns({"peak": multiply_adds(count, dtype), "read": read_once(data)}, 7)
     return {
         "peak GFLOP/s": 2 * count / min(seconds["peak"]) / 1e9,
-        "memory GB/s": memory.nbytes / min(seconds["read"]) / 1e9,
+        "memory GB/s": data.nbytes / min(seconds["read"]) / 1e9,
     }
 
 

@@ -13,7 +13,7 @@ from transformers import LlamaConfig, LlamaModel
 
 import shardwise as sw
 from benchmarks import harness
-from shardwise.ops.softmax import memory
+from shardwise.ops import memory
 
 SHAPES = [(2, 8, 1024, 1024), (1, 1, 4096, 4096)]
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
@@ -102,7 +102,8 @@ def time_attention(length, dtype_name, rounds):
 
 def measure(rounds, dtype_names):
     cases = itertools.product(SHAPES, dtype_names, ["none", "mask", "causal"])
-    blocks = itertools.product([256, 2048], dtype_names)
+    tuned = [name for name in dtype_names if harness.torch_is_tuned(DTYPES[name])]
+    blocks = itertools.product([256, 2048], tuned or ["fp32"])
     return {
         "scaled_softmax, forward and backward": [time_softmax(*case, rounds) for case in cases],
         "Attention, forward and backward": [time_attention(*block, rounds) for block in blocks],

@@ -25,7 +25,9 @@ struct Task {
 
 template <class Words>
 Kernel kernel_with(const Product& p) {
-  if (p.b.transposed && (p.m <= kMostDotRows || p.n <= kMostDotColumns)) {
+  const bool widens = Words::kPerWord == 1 && p.b.dtype != kFloat32;
+  const int64_t most_dot_rows = widens ? kMostWideningDotRows : kMostDotRows;
+  if (p.b.transposed && (p.m <= most_dot_rows || p.n <= kMostDotColumns)) {
     return multiply_by_dots<Words>;
   }
   return p.m <= kMostScaledRows ? multiply_by_scaling : multiply_tiled<Words>;

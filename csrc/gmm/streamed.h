@@ -10,16 +10,22 @@ constexpr int kStreams = 4;
 constexpr int kDotRows = kRegisters * 3 / 4 / kStreams;
 // Beyond these, packing b pays.
 constexpr int kMostDotRows = 32;
+constexpr int kMostWideningDotRows = 2 * kDotRows;  // Each pass widens b again.
 constexpr int kMostDotColumns = 16;
 constexpr int kMostScaledRows = 4;
 
 // The lines are dealt into kStreams runs of this many. Long runs suit the CPU's own prefetcher.
 inline int64_t run_length(int64_t lines) { return ceil_div(lines, kStreams); }
 
-// Calls body(position, vectors) along line `step` of each run, and fetches lines that follow.
-// Past the last line, the last is repeated.
+// One of the passes that are made over the same lines, each for a few rows of a.
+struct Pass {
+  int64_t index, count;
+};
+
+// Calls body(position, vectors) along line `step` of each run. Past the last line, the last is
+// repeated. Each pass fetches its share of the lines that follow, so that memory never idles.
 template <class Reader, class Body>
-SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, const Body& body) {
+SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, Pass pass, const Body& body) {
   const auto place = [&](int s, int ahead = 0) {
     return std::min(s * run_length(reader.lines()) + step + ahead, reader.lines() - 1);
   };
@@ -31,9 +37,11 @@ SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, const Body& body
   }
   Vec vectors[kStreams];
   const int64_t whole = reader.whole_words();
-  for (int64_t at = 0; at < whole; at += kLanes) {
+  const int64_t pace = ceil_div(kLanes * Reader::kBytesPerWord, pass.count);
+  int64_t fetched = pass.index * (whole / kLanes) * pace;
+  for (int64_t at = 0; at < whole; at += kLanes, fetched += pace) {
     SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(next[s] + at * Reader::kBytesPerWord, 0, 2);
+      __builtin_prefetch(next[s] + fetched, 0, 2);
       vectors[s] = lines[s](at, std::true_type{});
     }
     body(at, vectors);
@@ -56,13 +64,13 @@ SHARDWISE_INLINE Quad sum_each(const Vec (&v)[kStreams]) {
 
 // b's lines run along k: each sum is a dot product.
 template <class Words, int kRows, class Reader>
-__attribute__((noinline)) void add_dot_products(const Reader b, int64_t step, const RowMajor a,
-                                                const RowMajor sums) {
+__attribute__((noinline)) void add_dot_products(const Reader b, int64_t step, Pass pass,
+                                                const RowMajor a, const RowMajor sums) {
   Vec dots[kRows][kStreams];
   SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
     SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) dots[i][s] = Vec{};
   }
-  sweep(b, step, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
+  sweep(b, step, pass, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
     SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
       const Vec row = load(a.at(i, k));
       SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
@@ -89,7 +97,7 @@ void add_scaled_lines(const Reader b, const RowMajor a, const RowMajor sums) {
     for (int i = 0; i < kRows; ++i) {
       for (int s = 0; s < kStreams; ++s) scales[i][s] = splat(*a.at(i, s * run + k));
     }
-    sweep(b, k, [&](int64_t j, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
+    sweep(b, k, {0, 1}, [&](int64_t j, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
       SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
         Vec sum = scales[i][0] * vectors[0];
         SHARDWISE_UNROLL for (int s = 1; s < kStreams; ++s) {
@@ -123,10 +131,11 @@ void multiply_few_by_dots(const Product& p) {
   with_running_sums<Words>(p, [&](const RowMajor& a, const RowMajor& sums) {
     Words::template with_reader<true>({p.b, p.k, p.n}, [&](const auto& b) {
       for (int64_t step = 0; step < run_length(p.n); ++step) {
-        for (int64_t row = 0, rows; row < p.m; row += rows) {
+        Pass pass = {0, ceil_div(p.m, kDotRows)};
+        for (int64_t row = 0, rows; row < p.m; row += rows, ++pass.index) {
           rows = even_piece(p.m - row, kDotRows);
           with_constant<kDotRows>(rows, [&](auto count) {
-            add_dot_products<Words, count>(b, step, a.from(row), sums.from(row));
+            add_dot_products<Words, count>(b, step, pass, a.from(row), sums.from(row));
           });
         }
       }

@@ -89,6 +89,11 @@ struct Tile {
       }
     }
     if constexpr (!std::is_same_v<Source, AlreadyPacked>) {
+      // Lines a power of two apart push each other out of the second cache, so ask again.
+      if constexpr (Words::kPerWord == 1) {
+        const char* line = source.matrix.template line<char>(k);
+        __builtin_prefetch(line + column * Source::kBytesPerWord + kCacheLine, 0, 2);
+      }
       SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) store(b + j * kLanes, row[j]);
     }
     each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
@@ -110,16 +115,20 @@ __attribute__((noinline)) void multiply_strip(const Strip& strip, const Source s
     Tile<kRows, kVectors> tile;
     tile.each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
       sum = Vec{};
-      // Or the stores at the end would all miss at once, and stall the next tile.
-      if (j * sizeof(float) % kCacheLine == 0) __builtin_prefetch(out + i * stride + j * size);
+      if (j * sizeof(float) % kCacheLine != 0) return;
+      // Or the accesses at the end would all miss at once, and stall the next tile.
+      __builtin_prefetch(out + i * stride + j * size);
+      if (strip.earlier) __builtin_prefetch(strip.earlier + column + i * kStrideSums + j);
     });
-    for (int64_t k = 0; k < depth;) {
+    int64_t k = 0;
+    for (; k + kStepsPerFetch <= depth; k += kStepsPerFetch) {
       prefetcher.step();
-      for (const int64_t stop = std::min(depth, k + kStepsPerFetch); k < stop; ++k) {
-        tile.template step<Words>(a, b, source, k, column);
-        b += kTileColumns;
+      // Unrolled, because a core that runs two threads is short of instruction slots.
+      SHARDWISE_UNROLL for (int i = 0; i < kStepsPerFetch; ++i, b += kTileColumns) {
+        tile.template step<Words>(a, b, source, k + i, column);
       }
     }
+    for (; k < depth; ++k, b += kTileColumns) tile.template step<Words>(a, b, source, k, column);
     if (const float* earlier = strip.earlier) {
       tile.each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
         sum += load(earlier + column + i * kStrideSums + j);

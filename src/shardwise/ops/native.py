@@ -9,7 +9,7 @@ import ctypes
 import functools
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
@@ -21,7 +21,6 @@ from shardwise.errors import UsageError
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "neon", "portable")
-_HUGE_PAGE = 2 << 20
 _forced: list[str] = []
 
 
@@ -82,13 +81,10 @@ def call(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> N
         raise MemoryError(f"The {kernel} kernel could not allocate its scratch memory.")
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """A fresh output. A large one gets huge pages, or page faults would outlast the kernel."""
-    out = torch.empty(shape, dtype=dtype, device="cpu")
-    if out.nbytes >= 2 * _HUGE_PAGE:
-        advise = _library("portable").shardwise_advise_huge_pages
-        advise(ctypes.c_void_p(out.data_ptr()), ctypes.c_size_t(out.nbytes))
-    return out
+def advise_huge_pages(tensor: Tensor) -> None:
+    """For a large, fresh output, whose page faults would otherwise outlast the kernel."""
+    advise = _library("portable").shardwise_advise_huge_pages
+    advise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes))
 
 
 def _to_c(argument: Tensor | ctypes.Structure | float | None) -> object:

@@ -1,4 +1,4 @@
-"""What only the native back end does: threads, skipped memory, streamed and recycled results."""
+"""What only the native back end does: threads, skipped memory, and streamed results."""
 
 import ctypes
 import mmap
@@ -6,27 +6,17 @@ import mmap
 import pytest
 import torch
 
-from shardwise.ops import native
-from shardwise.ops.softmax import memory
+from shardwise.ops import memory, native
 from tests.ops.softmax.suite import DTYPES, Backend, assert_matches_oracle, differentiate
 
 cpu = Backend("cpu")
 pytestmark = pytest.mark.skipif(not native.instruction_sets(), reason="the kernels are not built")
-recycles = pytest.mark.skipif(not hasattr(mmap, "MADV_FREE"), reason="results are not recycled")
 
 
 @pytest.fixture(params=native.instruction_sets())
 def every_isa(request):
     with native.forced(request.param):
         yield
-
-
-@pytest.fixture
-def every_result_is_large(monkeypatch):
-    monkeypatch.setattr(memory, "SMALLEST", 1)
-    memory.release()
-    yield
-    memory.release()
 
 
 def test_results_do_not_depend_on_the_number_of_threads():
@@ -71,26 +61,3 @@ def test_hidden_regions_are_not_read(every_isa):
     got = differentiate(cpu, two_pages, two_pages, window=(keys - 4, 0))
     assert got["out"].count_nonzero() == keys - 3
     assert got["x"].count_nonzero() == 0
-
-
-@recycles
-def test_memory_is_recycled_only_when_nothing_refers_to_it(every_result_is_large):
-    x = torch.zeros(4, 8, requires_grad=True)
-    out = cpu(x)
-    address, view, loss = out.data_ptr(), out.detach()[1], out[0, 0].clone()
-    del out
-    assert cpu(x, causal=True).data_ptr() != address
-    assert view.eq(1 / 8).all()
-    del view
-    assert cpu(x, causal=True).data_ptr() != address  # The graph still holds it.
-    del loss
-    assert cpu(x).data_ptr() == address
-
-
-@recycles
-def test_idle_memory_is_bounded(every_result_is_large):
-    results = [memory.empty((8,), torch.float32) for _ in range(5)]
-    del results
-    assert len(memory._idle) == 2
-    other_size = memory.empty((2**20,), torch.float32)
-    assert (len(memory._idle), len(other_size)) == (0, 2**20)

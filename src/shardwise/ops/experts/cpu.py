@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from shardwise.ops import native
+from shardwise.ops import memory, native
 from shardwise.ops.experts import layer
 from shardwise.ops.experts.activations import ACTIVATIONS
 from shardwise.ops.experts.steps import Steps
@@ -28,7 +28,7 @@ class _NativeSteps(Steps):
         add_to: Tensor | None = None,
     ) -> Tensor:
         shape = (len(lhs if lhs_rows is None else lhs_rows), rhs.shape[2])
-        out = native.empty(shape, lhs.dtype) if add_to is None else add_to
+        out = memory.empty(shape, lhs.dtype) if add_to is None else add_to
         operands = Matrix.of(lhs, lhs_rows), Matrix.of(rhs)
         return multiply("gmm", *operands, add_to, out, bounds, lhs.shape[1])
 
@@ -40,12 +40,12 @@ class _NativeSteps(Steps):
         rhs_rows: Tensor | None,
         bounds: Tensor,
     ) -> Tensor:
-        out = native.empty((len(bounds) - 1, lhs.shape[1], rhs.shape[1]), lhs.dtype)
+        out = memory.empty((len(bounds) - 1, lhs.shape[1], rhs.shape[1]), lhs.dtype)
         operands = Matrix.of(lhs, lhs_rows).transpose_(), Matrix.of(rhs, rhs_rows)
         return multiply("tgmm", *operands, None, out, bounds, lhs.shape[1])
 
     def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
-        hidden = native.empty(
+        hidden = memory.empty(
             (len(preactivation), preactivation.shape[1] // 2), preactivation.dtype
         )
         native.call("gate", preactivation, hidden, *_gate_options(hidden, bounds, activation))
@@ -56,13 +56,13 @@ class _NativeSteps(Steps):
     def gate_backward(
         self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grads = native.empty(preactivation.shape, grad.dtype), torch.empty_like(weights)
+        grads = memory.empty(preactivation.shape, grad.dtype), torch.empty_like(weights)
         options = _gate_options(grad, bounds, activation)
         native.call("gate_backward", grad, preactivation.contiguous(), weights, *grads, *options)
         return grad, *grads
 
     def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-        out = native.empty((len(rows), values.shape[1]), values.dtype)
+        out = memory.empty((len(rows), values.shape[1]), values.dtype)
         sizes = (*rows.shape, values.shape[1])
         native.call("combine", values, rows, weights, out, native.DTYPES[values.dtype], *sizes)
         return out

@@ -5,7 +5,7 @@ import ctypes
 import torch
 from torch import Tensor
 
-from shardwise.ops import native
+from shardwise.ops import memory, native
 from shardwise.ops.gmm import reference
 
 obstacle = native.obstacle
@@ -16,7 +16,7 @@ def gmm(
 ) -> Tensor:
     if out_dtype not in native.DTYPES:
         return reference.gmm(lhs, rhs, bounds, existing, out_dtype)
-    out = native.empty((len(lhs), rhs.shape[2]), out_dtype)
+    out = memory.empty((len(lhs), rhs.shape[2]), out_dtype)
     ends = bounds.tolist()
     for start, stop in ((0, ends[0]), (ends[-1], len(out))):
         if start < stop:
@@ -29,7 +29,7 @@ def tgmm(
 ) -> Tensor:
     if out_dtype not in native.DTYPES:
         return reference.tgmm(lhs, rhs, bounds, existing, out_dtype)
-    out = native.empty((len(bounds) - 1, len(lhs), rhs.shape[1]), out_dtype)
+    out = memory.empty((len(bounds) - 1, len(lhs), rhs.shape[1]), out_dtype)
     return multiply("tgmm", Matrix.of(lhs), Matrix.of(rhs), existing, out, bounds, len(lhs))
 
 

@@ -5,9 +5,8 @@ import ctypes
 import torch
 from torch import Tensor
 
-from shardwise.ops import native
+from shardwise.ops import memory, native
 from shardwise.ops.native import obstacle
-from shardwise.ops.softmax import memory
 
 __all__ = ["backward", "forward", "obstacle"]
 
@@ -35,7 +34,7 @@ def forward(
     x: Tensor, mask: Tensor | None, sink: Tensor | None, scale: float, first: int, last: int
 ) -> tuple[Tensor, Tensor | None]:
     out = memory.empty(x.shape, x.dtype)
-    sink_weight = None if sink is None else native.empty(x.shape[:-1], torch.float32)
+    sink_weight = None if sink is None else memory.empty(x.shape[:-1], torch.float32)
     native.call(
         "softmax_forward",
         _problem(out, scale, first, last),
@@ -53,7 +52,7 @@ def backward(
     grad: Tensor, out: Tensor, scale: float, first: int, last: int
 ) -> tuple[Tensor, Tensor]:
     grad_x = memory.empty(out.shape, out.dtype)
-    row_dot = native.empty(out.shape[:-1], torch.float32)
+    row_dot = memory.empty(out.shape[:-1], torch.float32)
     problem = _problem(grad_x, scale, first, last)
     native.call("softmax_backward", problem, _strided(grad), _strided(out), grad_x, row_dot)
     return grad_x, row_dot

@@ -1,0 +1,81 @@
+"""Memory for the results of the CPU kernels. Large blocks are recycled.
+
+malloc gives a large block back to the operating system when it is freed, and the next one is
+faulted in and cleared page by page, which can take as long as the kernel itself. A training step
+asks for the same sizes in every layer, so freed blocks are kept for the next results.
+"""
+
+import contextlib
+import math
+import mmap
+import weakref
+from collections import deque
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.ops import native
+
+SMALLEST = 16 << 20
+MOST_IDLE = 512 << 20
+_HUGE_PAGE = 2 << 20
+
+# Oldest first. Blocks come back from any thread, even in the middle of `_take` by garbage
+# collection, so there is no lock, only the deque's atomic operations.
+_idle: deque[mmap.mmap] = deque()
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, except that a recycled result's storage cannot be resized."""
+    count = math.prod(shape)
+    size = count * dtype.itemsize
+    if not SMALLEST <= size <= MOST_IDLE or not hasattr(mmap, "MADV_FREE"):
+        out = torch.empty(shape, dtype=dtype, device="cpu")
+        if size >= 2 * _HUGE_PAGE:
+            native.advise_huge_pages(out)
+        return out
+    block = _take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    # The storage holds the only reference to the lease, which so ends with the last view.
+    lease = memoryview(block)
+    weakref.finalize(lease, _give_back, block).atexit = False
+    # Not a view: autograd forbids writing to a view that was made inside an op.
+    return torch.frombuffer(lease, dtype=dtype, count=count).resize_(shape)
+
+
+def idle_bytes() -> int:
+    return sum(map(len, _idle.copy()))
+
+
+def release(keep: int = 0) -> None:
+    """Give the oldest idle blocks back to the operating system, until at most `keep` bytes stay."""
+    with contextlib.suppress(IndexError):
+        while idle_bytes() > keep:
+            _idle.popleft()
+
+
+def _take(size: int) -> mmap.mmap:
+    for block in reversed(_idle.copy()):
+        if len(block) == size:
+            with contextlib.suppress(ValueError):  # Another thread was first.
+                _idle.remove(block)
+                return block
+    # So blocks in use and idle ones together never exceed the most that were in use at once.
+    release(keep=idle_bytes() - size)
+    try:
+        block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    except OSError as error:
+        raise MemoryError(f"Could not allocate {size:,} bytes for a kernel's result.") from error
+    _advise(block, "MADV_HUGEPAGE")
+    return block
+
+
+def _give_back(block: mmap.mmap) -> None:
+    _advise(block, "MADV_FREE")  # The system may take the pages if it runs short.
+    _idle.append(block)
+    release(keep=MOST_IDLE)
+
+
+def _advise(block: mmap.mmap, advice: str) -> None:
+    with contextlib.suppress(AttributeError, OSError):  # Not every system knows every advice.
+        block.madvise(getattr(mmap, advice))
