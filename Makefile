@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := gmm experts softmax runtime
 SLOW_BENCHMARKS := training checkpoint data plan
 
@@ -42,10 +43,10 @@ constraints: .venv/tools
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
-.venv/product: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/* csrc/*/*) | $(BIN)/python
+.venv/product: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/tools: pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/* csrc/*/*) | $(BIN)/python
+.venv/tools: $(BUILD_INPUTS) | $(BIN)/python
 	$(INSTALL) --editable '.[dev]'
 	touch .venv/product $@
