@@ -117,6 +117,7 @@ def _elementwise_cases():
         lambda a: (a.double(), a.long(), a.bool(), a.to(torch.float16).float(), a.cpu()),
         x,
     )
+    yield "casts to Python's types", lambda a: (a.to(int), (a - a.flip(0)).to(bool)), x
     yield "type_as", lambda a, b: a.type_as(b.double()) * b, x, row
     yield "likes", lambda a: (torch.zeros_like(a), torch.full_like(a, 3), a.new_ones(2), a * 1), x
     yield "where", torch.where, bools(5), x, x
@@ -182,6 +183,7 @@ def _reductions():
             x,
         )
     yield "sum of all", lambda a: (a.sum(), a.mean(), a.sum(axis=0, keepdims=True), a.mean(1)), x
+    yield "mean in a Python type", lambda a: a.mean(dtype=float), x
     yield "sum of a scalar", lambda a: (a.sum(), a.mean(0), a.max()), real()
     yield (
         "sum of bools",
@@ -210,7 +212,11 @@ def _reductions():
     yield "scans", lambda a: (a.cumsum(0), a.cumprod(2), a.logcumsumexp(0), *a.cummax(2)), x
     yield "softmax", lambda a: (a.softmax(-1), F.log_softmax(a, dim=0), F.softmin(a, 1)), x
     yield "histc", lambda a: torch.histc(a.detach(), 4, -2, 2), x
-    yield "data-dependent", lambda a: (a[a > 0], (a > 0).nonzero(), a.masked_select(a < 1)), x
+    yield (
+        "data-dependent",
+        lambda a: (a[a > 0], (a > 0).nonzero(), a.masked_select(a < 1), *torch.where(a > 0)),
+        x,
+    )
 
 
 def _shapes():
@@ -320,6 +326,7 @@ def _layers():
         ints(5, 2, 3),
     )
     yield "cross_entropy of soft labels", F.cross_entropy, logits, real(4, 5, low=0, high=1)
+    yield "kl_div", lambda x, y: F.kl_div(x, y, reduction="batchmean"), logits, real(4, 5, low=0)
     yield "nll_loss", F.nll_loss, logits, labels
     yield (
         "regression",

@@ -113,6 +113,72 @@ def writes_by_ops_with_no_rule_arrive():
         x.unsqueeze_(0)
 
 
+@on(2)
+def writes_that_torch_does_not_count_arrive():
+    def written(make):
+        weight, mean, variance = make([1, 2, 3], grad=True), make([0, 0, 0]), make([1, 1, 1])
+        scaler = torch.amp.GradScaler("cpu")
+        scaler.scale(weight.square().sum()).backward()
+        scaler.step(torch.optim.SGD([weight], lr=0.25))
+        torch.optim.AdamW([weight], lr=0.25, fused=True).step()
+        F.batch_norm(torch.arange(6.0).view(2, 3), mean, variance, training=True)
+        return weight.detach(), mean, variance
+
+    total = pending(1, 2)
+    with pytest.warns(UserWarning, match="no sharding rule"):
+        got = written(split)
+    with pytest.warns(UserWarning, match="no sharding rule"):
+        dist.all_reduce(total)
+    assert total.item() == 6
+    expected = written(lambda values, grad=False: torch.tensor(values).float().requires_grad_(grad))
+    torch.testing.assert_close(got, expected)
+
+
+@on(2)
+def a_moved_copy_does_not_outlive_a_write():
+    x, ones = copied([1, 2]).detach(), split([1, 1])
+    assert (x * ones).tolist() == [1, 2]
+    dist.all_reduce(x)
+    assert (x * ones).tolist() == [2, 4]
+    with torch.inference_mode():
+        x = split([1, 2])
+        assert x.cumsum(0).tolist() == [1, 3]
+        x.local().mul_(2)
+        assert x.cumsum(0).tolist() == [2, 6]
+
+
+@on(2)
+def less_obvious_views_are_views():
+    x = split([[1, 2], [3, 4]])
+    torch.einsum("ii->i", x).zero_()
+    torch.broadcast_tensors(split([[1, 1]], dim=1), x)[1].mul_(2)
+    assert x.tolist() == [[0, 4], [6, 0]]
+    corner = x[0, 1]
+    x.add_(1)
+    assert "base has changed" in repr(corner)
+    assert (corner.item(), repr(corner)) == (5, "tensor(5.)")
+
+
+@on(2)
+def python_types_are_dtypes():
+    assert pending(0.5, 0.5).to(int).item() == 1
+    assert pending(1, -1).to(bool).item() is False
+
+
+@on(2)
+def no_byte_label_is_taken_for_the_ignored_one():
+    logits, labels = torch.randn(2, 200), torch.tensor([156, 3], dtype=torch.uint8)
+    got = F.cross_entropy(sw.shard_tensor(logits, PAIR, [Shard(1)]), labels)
+    torch.testing.assert_close(got, F.cross_entropy(logits, labels))
+
+
+@on(4)
+def no_shard_repeats_what_another_drew_earlier():
+    x = sw.shard_tensor(torch.ones(4, 16), sw.Mesh(tp=4), [Shard(0)])
+    draws = torch.cat([torch.rand_like(x).full() for _ in range(4)])
+    assert len(draws.unique(dim=0)) == 16
+
+
 @on(4)
 def padding_does_not_leak():
     for full in (torch.arange(10).view(5, 2), torch.arange(5) % 2 == 0):

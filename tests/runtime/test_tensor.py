@@ -7,9 +7,11 @@ import warnings
 import weakref
 
 import pytest
+import safetensors.torch
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.autograd import forward_ad
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
@@ -44,6 +46,38 @@ def autograd_entry_points():
     assert_close(grads, (torch.ones(3, 2), torch.zeros(3)))
     with pytest.raises(RuntimeError, match="scalar outputs"):
         pair(2, placement=Shard(0))[1].backward()
+
+
+def backward_takes_its_inputs_in_any_form():
+    for form in (lambda y: y, lambda y: iter([y])):
+        full, x = pair(3, placement=Shard(0))
+        y = x * 2
+        y.square().sum().backward(inputs=form(y))
+        assert_close((x.grad, y.grad), (None, 4 * full))
+
+
+def gradients_can_be_replaced_and_hooked():
+    full, x = pair(3, placement=Replicate())
+    y = sw.reshard(x, [Shard(0)])  # whose node is a Python function
+    y.register_hook(lambda grad: grad * full.detach())
+    y.sum().backward()
+    x.grad.data = x.grad.data.double() * 2
+    assert_close(x.grad, 2 * full.double())
+
+
+def second_order_gradients_pass_through_pending_values():
+    def second_order(x, seed, reduce):
+        pending = reduce(x)
+        firsts = torch.autograd.grad(
+            [pending, pending.sin().sum()], [x, pending], [seed, None], create_graph=True
+        )
+        return torch.autograd.grad(sum(each.cos().sum() for each in firsts), [x, seed])
+
+    (full, x), seed = pair(3, 8, placement=Shard(0)), torch.randn(8, requires_grad=True)
+    for reduce in (lambda x: x.sum(0), lambda x: x.amax(0)):
+        assert_close(second_order(x, seed, reduce), second_order(full, seed, reduce))
+    with forward_ad.dual_level(), pytest.raises(sw.UsageError, match="forward-mode"):
+        forward_ad.make_dual(torch.ones(3), torch.ones(3)) @ x
 
 
 def local_gradients_may_be_terms():
@@ -108,6 +142,9 @@ def printing_and_saving():
         assert_close(pickle.loads(pickle.dumps(whole)), full)
     with pytest.raises(sw.UsageError, match=r"\.full\(\)"):
         pickle.dumps(x)
+    with pytest.raises(sw.UsageError, match=r"\.full\(\)"):
+        safetensors.torch.save({"x": x.detach()})
+    assert_close(safetensors.torch.load(safetensors.torch.save({"x": whole})), {"x": full})
 
 
 def nothing_outlives_its_tensor():
@@ -198,6 +235,14 @@ def a_declared_function_may_write_to_an_operand_that_had_to_move():
     assert total.tolist() == [2, 4, 6]
 
 
+def a_declared_function_cannot_pass_off_a_part_as_the_whole():
+    (_, x), scale = pair(3, 2, placement=Shard(0)), torch.ones(2, requires_grad=True)
+    with pytest.raises(sw.UsageError, match="not among its arguments"):
+        sw.declare_rule("i j -> i j")(lambda x: x * scale)(x)
+    with pytest.raises(sw.UsageError, match="returned 0 tensors"):
+        sw.declare_rule("i j ->", reduce={"i": "sum"})(lambda x: x.sum().item())(x)
+
+
 def a_custom_function_with_no_rule_is_refused_in_backward():
     out = _Project.apply(pair(2, 2, placement=Shard(0))[1], torch.randn(2, 2))
     with pytest.raises(sw.UsageError, match="declare_rule"):
@@ -219,6 +264,10 @@ def a_rule_for_one_of_torchs_functions():
     "check",
     [
         autograd_entry_points,
+        backward_takes_its_inputs_in_any_form,
+        gradients_can_be_replaced_and_hooked,
+        second_order_gradients_pass_through_pending_values,
+        a_declared_function_cannot_pass_off_a_part_as_the_whole,
         local_gradients_may_be_terms,
         marked_parameters_train_with_torchs_optimizer,
         recomputation_repeats_the_forward_pass,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.rules.declaration import Declaration
+from shardwise.rules.declaration import REPLICATED, Declaration
 from shardwise.rules.factors import broadcast_shape, broadcast_to, free
 from shardwise.rules.registry import Op, declares, name_of, operands_of
 
@@ -99,7 +99,9 @@ def _quotient(op: Op, input: Any, other: Any, *, rounding_mode: str | None = Non
 
 
 @declares(torch.where)
-def _where(op: Op, condition: Tensor, input: Any, other: Any) -> Declaration:
+def _where(op: Op, condition: Tensor, input: Any = None, other: Any = None) -> Declaration:
+    if input is None:  # the indices where it holds
+        return REPLICATED
     return replace(elementwise(op, condition, input, other), linear=[[input, other]], copies=True)
 
 

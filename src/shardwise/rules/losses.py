@@ -43,6 +43,8 @@ def _classification(
 
     def local_loss(here: Site) -> Tensor:
         x, labels, weights = here(input), here(target), here(weight)
+        if labels.dtype == torch.uint8:  # in which ignore_index would wrap around to a class
+            labels = labels.long()
         if here.is_split(classes):
             losses = loss.over_split_classes(here, x, labels, weights)
         else:
@@ -136,10 +138,12 @@ def _regression(
 ) -> Declaration | None:
     if operands_of((), options) or {options.get("size_average"), options.get("reduce")} != {None}:
         return None
-    if reduction not in _REDUCTIONS:
+    per_row = reduction == "batchmean" and op is functional.kl_div and input.ndim
+    if not (per_row or reduction in _REDUCTIONS):
         return None
     dims = [Factor(size, reduce="sum") for size in broadcast_shape(input.shape, target.shape)]
     count = math.prod(dim.size for dim in dims) if reduction == "mean" else 1
+    count = len(input) if per_row else count
 
     def local_loss(here: Site) -> Tensor:
         losses = op(here(input), here(target), reduction="none", **options)

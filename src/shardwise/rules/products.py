@@ -90,7 +90,8 @@ def _einsum(op: Op, equation: Any, *operands: Any) -> Declaration | None:
         operand: broadcast_to(operand.shape, [factors[label] for label in own])
         for own, operand in zip(labels, operands, strict=True)
     }
-    return Declaration(dims, [[factors[label] for label in kept]], [[each] for each in operands])
+    output, linear = [factors[label] for label in kept], [[each] for each in operands]
+    return Declaration(dims, [output], linear, view=len(operands) == 1)
 
 
 def _labels(term: str, ndim: int) -> list[str | int]:

@@ -24,6 +24,7 @@ D = TypeVar("D", bound=Declarer)
 
 _NAMESPACES = (torch, Tensor, torch.nn.functional, torch.special, torch.linalg, operator)
 _NUMPY_KEYWORDS = {"axis": "dim", "keepdims": "keepdim"}
+_PYTHON_DTYPES = {bool: torch.bool, int: torch.int64, float: torch.float64, complex: torch.cdouble}
 
 _declarers: dict[Op, tuple[Declarer, inspect.Signature]] = {}
 on_change: list[Callable[[], None]] = []
@@ -101,8 +102,8 @@ def _declared(op: Op, args: Iterable[Any], kwargs: Mapping[str, Any]) -> Rule | 
     args, kwargs = map_tensors(_stand_in, (tuple(args), dict(kwargs)))
     operands = operands_of(args, kwargs)
     if is_torch(op):
-        args = tuple(map(_builtin, args))
-        kwargs = {_NUMPY_KEYWORDS.get(key, key): _builtin(value) for key, value in kwargs.items()}
+        args = tuple(map(_usual, args))
+        kwargs = {_NUMPY_KEYWORDS.get(key, key): _usual(value) for key, value in kwargs.items()}
     try:
         signature.bind(op, *args, **kwargs)
     except TypeError:
@@ -131,7 +132,10 @@ def _stand_in(tensor: Tensor) -> Tensor:
     return torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
 
 
-def _builtin(value: Any) -> Any:
+def _usual(value: Any) -> Any:
+    """torch takes numpy's numbers for Python's, and Python's types for dtypes."""
+    if isinstance(value, type):
+        return _PYTHON_DTYPES.get(value, value)
     return value.item() if isinstance(value, numpy.generic) else value
 
 

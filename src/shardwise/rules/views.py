@@ -151,7 +151,8 @@ def _expand(op: Op, input: Tensor, *args: Any, **kwargs: Any) -> Declaration:
 @declares(torch.broadcast_tensors)
 def _broadcast_together(op: Op, *tensors: Tensor) -> Declaration:
     declaration = elementwise(op, *tensors)
-    return replace(declaration, outputs=list(declaration.outputs or ()) * len(tensors))
+    outputs = list(declaration.outputs or ()) * len(tensors)
+    return replace(declaration, outputs=outputs, unchecked=True)  # each is a view of its operand
 
 
 @declares("repeat tile")

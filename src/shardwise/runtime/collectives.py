@@ -9,8 +9,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
 from shardwise.compat import as_local_tensors
+from shardwise.errors import UsageError
 from shardwise.layout import Mesh
 from shardwise.runtime.transport import Channel
 
@@ -20,21 +22,34 @@ Transfer = Callable[[Tensor], Tensor]
 
 class _Adjoint(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, forward: Transfer, backward: Transfer) -> Tensor:
-        ctx.transfers = backward, forward
+    def forward(
+        ctx: Any, x: Tensor, forward: Transfer, backward: Transfer, derivative: Transfer
+    ) -> Tensor:
+        ctx.transfers = backward, derivative
         # Detached, so that autograd never takes the result for a view and forbids writes to it.
         return forward(x).detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         with as_local_tensors():  # a custom Function upstream may have returned a tagged tensor
-            return with_adjoint(grad, *ctx.transfers), None, None
+            return with_adjoint(grad, *ctx.transfers), None, None, None
 
 
-def with_adjoint(x: Tensor, forward: Transfer, backward: Transfer) -> Tensor:
-    """`forward(x)`, whose gradient goes through `backward`. Both are linear."""
+def with_adjoint(
+    x: Tensor, forward: Transfer, backward: Transfer, derivative: Transfer | None = None
+) -> Tensor:
+    """`forward(x)`, whose gradient goes through `backward`.
+
+    Second-order gradients go through `derivative`, the adjoint of `backward`. That is `forward`
+    itself, if it is linear.
+    """
+    if unpack_dual(x).tangent is not None:
+        raise UsageError(
+            "A tensor with a forward-mode tangent cannot move between ranks. "
+            "Use torch.autograd.functional.jvp, which works through backward passes."
+        )
     if x.requires_grad and torch.is_grad_enabled():
-        return _Adjoint.apply(x, forward, backward)
+        return _Adjoint.apply(x, forward, backward, derivative or forward)
     return forward(x)
 
 
@@ -112,7 +127,7 @@ def pending_extreme(x: Tensor, ties: Tensor, channel: Channel, op: str) -> Tenso
         winners = ties * (value == back.all_reduce(value, op))
         return (grad * winners / back.all_reduce(winners)).to(grad.dtype)
 
-    return with_adjoint(x, _same, share)
+    return with_adjoint(x, _same, share, share)
 
 
 def _same(x: Tensor) -> Tensor:

@@ -32,18 +32,19 @@ def drawing(
     generator.set_state(shared)
     if split_axes:
         shard = mesh.submesh(rank, *split_axes).ranks.index(rank)
-        generator.manual_seed(_next_seeds(generator, shard + 1)[shard])
+        # Not the stream's later numbers: those seed the ops that follow.
+        generator.manual_seed(_next_seed(generator) + shard)
     try:
         yield
     finally:
         if split_axes or not torch.equal(shared, own):
             # Back to this rank's own stream, one step on.
             generator.set_state(own)
-            _next_seeds(generator, 1)
+            _next_seed(generator)
 
 
-def _next_seeds(generator: torch.Generator, count: int) -> list[int]:
-    return torch.randint(2**62, (count,), generator=generator, device=generator.device).tolist()
+def _next_seed(generator: torch.Generator) -> int:
+    return int(torch.randint(2**62, (), generator=generator, device=generator.device))
 
 
 def _default_generator(device: torch.device) -> torch.Generator:

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -15,8 +16,9 @@ from shardwise.layout import Layout, Mesh
 from shardwise.rules import registry
 from shardwise.rules.registry import Op, map_tensors, name_of
 from shardwise.runtime.attachment import in_forward
+from shardwise.runtime.captured import refuse_captured
 from shardwise.runtime.draws import drawing
-from shardwise.runtime.moves import Mirror, note_write
+from shardwise.runtime.moves import Mirror, note_write, noticing_writes
 from shardwise.runtime.planning import Plan, make_plan
 from shardwise.runtime.site import LocalSite
 from shardwise.runtime.strictness import report_missing_rule
@@ -25,6 +27,9 @@ from shardwise.runtime.tensor import ShardedTensor, Sharding, plain, tag
 _MOST_PLANS = 8192
 _plans: dict[tuple[Any, ...], Plan] = {}
 registry.on_change.append(_plans.clear)
+
+in_hook = ContextVar("in_hook", default=False)
+"""A sharded tensor's gradient hook is running. autograd counts that as part of the next node."""
 
 
 def execute(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -85,11 +90,17 @@ def _carry_out(
     mirrors = [x._mirror for x in operands if isinstance(x, ShardedTensor) and x._mirror]
     for mirror in mirrors:
         mirror.refresh()
+    inherited = len(mirrors)
     parts = [_prepare(plan, index, x, mirrors) for index, x in enumerate(operands)]
 
     def call() -> Any:
         remaining = iter(parts)
         local_args, local_kwargs = map_tensors(lambda _: next(remaining), (args, kwargs))
+        if plan.lacks_rule:
+            with noticing_writes(mirrors[inherited:]):
+                return op(*local_args, **local_kwargs)
+        if plan.declaration.unchecked and plan.split_axes:
+            return refuse_captured(plan.name, parts, lambda: op(*local_args, **local_kwargs))
         return op(*local_args, **local_kwargs)
 
     with _randomness(plan, parts, kwargs) if plan.declaration.random else nullcontext():
@@ -144,7 +155,9 @@ def _tag_all(plan: Plan, result: Any, operands: Sequence[Tensor]) -> Any:
     if isinstance(result, Tensor) and len(plan.outputs) == 1:
         return _tag(plan, result, plan.outputs[0], operands)
     count = len(registry.operands_of([result], {}))
-    if count not in (0, len(plan.outputs)):
+    # Anything else that a user's function returns would be this rank's part, taken for the whole.
+    none_is_fine = result is None or not plan.declaration.unchecked
+    if count != len(plan.outputs) and (count or not none_is_fine):
         raise UsageError(
             f"{plan.name} returned {count} tensors, but its sharding rule has {len(plan.outputs)}."
         )
@@ -190,7 +203,9 @@ def _randomness(plan: Plan, parts: Sequence[Tensor], kwargs: Mapping[str, Any]) 
 
 def _in_custom_backward() -> bool:
     """As opposed to a forward pass that such a backward method caused to be recomputed."""
-    return not torch.is_grad_enabled() and compat.in_python_backward() and not in_forward()
+    if torch.is_grad_enabled() or in_forward() or in_hook.get():
+        return False
+    return compat.in_python_backward()
 
 
 def _refuse_unruled_backward(op: Op, operands: Sequence[Tensor]) -> None:

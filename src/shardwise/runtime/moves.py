@@ -5,18 +5,22 @@ Everything here runs with sharded tensors acting as their local parts.
 
 import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise import compat
-from shardwise.layout import Layout
+from shardwise.layout import Layout, Partial, Replicate
 from shardwise.rules.inference import gradient_layout
+from shardwise.runtime.attachment import in_forward
 from shardwise.runtime.collectives import with_adjoint
 from shardwise.runtime.tensor import ShardedTensor
 from shardwise.runtime.transfer import Step, plan_transfer
+from shardwise.runtime.transport import as_bytes
 
 
 class Move:
@@ -30,7 +34,11 @@ class Move:
         back = plan_transfer(gradient, gradient_layout(source), rank, cause, backward=True)
         self.copies, self.needed = bool(there), bool(there or back)
         self._there, self._back = functools.partial(_run, there), functools.partial(_run, back)
+        self._derivative = self._there
+        if (linear := (as_sums(source), as_sums(target))) != (source, target):
+            self._derivative = functools.partial(_run, plan_transfer(*linear, rank, cause))
         self._identity = target, gradient
+        self._sends_nothing = all(each == Replicate() for each in source.placements)
 
     @staticmethod
     @functools.lru_cache(maxsize=4096)
@@ -41,7 +49,11 @@ class Move:
 
     def __call__(self, x: Tensor) -> Tensor:
         """The moved part. It is `x` itself if nothing needs doing."""
-        return with_adjoint(x, self._there, self._back) if self.needed else x
+        return with_adjoint(x, self._there, self._back, self._derivative) if self.needed else x
+
+    def backward(self, grad: Tensor) -> Tensor:
+        """What this move's backward pass makes of a gradient."""
+        return with_adjoint(grad, self._back, self._derivative) if self.needed else grad
 
     def shared(self, x: Tensor) -> Tensor:
         """Like a call, but reuses the last move of `x`, so that q, k and v make one collective."""
@@ -51,11 +63,21 @@ class Move:
         # A leaf would be kept alive by the history of the result that it keeps alive.
         if x.is_leaf and (x.requires_grad or not isinstance(x, ShardedTensor)):
             return self(x)
+        # Some writes leave no trace: a collective's, and in inference mode any to `x.local()`.
+        # So a copy is kept only where that saves traffic, and in that mode only within a model.
+        if (self._sends_nothing and not tracked) or (x.is_inference() and not in_forward()):
+            return self(x)
         key = self._identity, version(x), tracked, torch.is_inference_mode_enabled()
         last = _last_moves.get(x)
         if last is None or last[0] != key:
             last = _last_moves[x] = key, self(x)
         return last[1]
+
+
+def as_sums(layout: Layout) -> Layout:
+    """The layout of a tensor's derivative: that of a pending max or min is a pending sum."""
+    placements = [Partial() if isinstance(each, Partial) else each for each in layout.placements]
+    return Layout(layout.shape, layout.mesh, placements)
 
 
 _last_moves = WeakTensorKeyDictionary()
@@ -84,6 +106,11 @@ class Mirror:
     def holds(self, tensor: Tensor) -> bool:
         return tensor.untyped_storage() is self.copy.untyped_storage()
 
+    @property
+    def is_stale(self) -> bool:
+        behind = version(self.source) != self._source_seen[0]
+        return behind or bool(self.upstream and self.upstream.is_stale)
+
     def refresh(self) -> None:
         self.publish()
         if self.upstream:
@@ -104,6 +131,20 @@ class Mirror:
     def _note_versions(self) -> None:
         self._source_seen = version(self.source), self.source.grad_fn
         self._copy_seen = version(self.copy), self.copy.grad_fn
+
+
+@contextmanager
+def noticing_writes(mirrors: Sequence[Mirror]) -> Iterator[None]:
+    """Fused optimizers, batch norm and collectives write without raising a tensor's version.
+
+    The copies must be replicated, so that every rank sees the same ones change.
+    """
+    copies = [mirror.copy for mirror in mirrors if not mirror.copy.is_meta]
+    before = [(version(copy), as_bytes(copy).clone()) for copy in copies]
+    yield
+    for copy, (count, content) in zip(copies, before, strict=True):
+        if version(copy) == count and not torch.equal(as_bytes(copy), content):
+            increment_version(copy)
 
 
 def _copy_over(stale: Tensor, written: Tensor, old_history: object, move: Move) -> None:

@@ -1,5 +1,6 @@
 """The calls that are about a tensor, not ops on its values: shapes, autograd, printing, copying."""
 
+import functools
 import inspect
 from collections.abc import Callable, Sequence
 from numbers import Integral
@@ -12,11 +13,12 @@ from torch.autograd.graph import get_gradient_edge
 from shardwise import compat
 from shardwise.compat import as_local_tensors
 from shardwise.errors import UsageError
+from shardwise.layout import Layout
 from shardwise.rules.inference import gradient_layout
 from shardwise.rules.registry import Op, is_torch, map_tensors, name_of, operands_of, spellings
 from shardwise.runtime.api import local_in, local_part
-from shardwise.runtime.execute import execute
-from shardwise.runtime.moves import forget_moves
+from shardwise.runtime.execute import execute, in_hook
+from shardwise.runtime.moves import Move, as_sums, forget_moves
 from shardwise.runtime.tensor import ShardedTensor, Sharding, plain, tag
 
 _handlers: dict[Op, Callable[..., Any]] = {}
@@ -55,9 +57,10 @@ _PROPERTIES = [
 _ALIKE_ON_EVERY_RANK = """
     dim ndimension element_size get_device is_complex is_conj is_floating_point is_inference is_neg
     is_signed result_type requires_grad retain_grad register_post_accumulate_grad_hook dir _is_view
+    _has_compatible_shallow_copy_type
 """
 _ABOUT_LOCAL_MEMORY = """
-    data_ptr dim_order is_contiguous is_pinned is_set_to is_shared record_stream share_memory
+    dim_order is_contiguous is_pinned is_set_to is_shared record_stream share_memory
     storage storage_offset stride untyped_storage _typed_storage
 """
 
@@ -99,12 +102,26 @@ def _length(op: Op, x: ShardedTensor) -> int:
 @_handles(Tensor.__repr__)
 def _repr(op: Op, x: ShardedTensor, **options: Any) -> str:
     """Sends nothing, so that one rank alone, or a debugger, may print."""
-    if x._sharding.replicated:
+    with as_local_tensors():
+        stale = x._mirror is not None and x._mirror.is_stale
+    if x._sharding.replicated and not stale:
         return repr(plain(x))
+    local = "<its base has changed: print .full() on every rank>" if stale else repr(plain(x))
     return (
         f"ShardedTensor(shape={list(x.shape)}, mesh={x.mesh}, placements={x.placements},\n"
-        f"local={plain(x)!r})"
+        f"local={local})"
     )
+
+
+@_handles(Tensor.data_ptr)
+def _address(op: Op, x: ShardedTensor) -> int:
+    """Whoever asks, such as safetensors or a kernel, goes on to read `x.shape` elements there."""
+    if not x._sharding.replicated:
+        raise UsageError(
+            f"A tensor with placements {x.placements} has no data_ptr, because this rank holds "
+            "only a part of it. Use `.full()` on every rank for the whole, or `.local()`."
+        )
+    return x.local().data_ptr()
 
 
 @_handles(Tensor.__format__)
@@ -148,6 +165,8 @@ def _reshape_in_place(op: Op, /, *args: Any, **kwargs: Any) -> None:
 def _set_data(op: Op, x: ShardedTensor, value: Tensor) -> None:
     part = local_in(value.detach(), x._sharding, "data")
     _locally(op, x, part)
+    if x._stored_grad is not None:
+        x._stored_grad.data = part
     forget_moves(x)
     x._mirror = None
 
@@ -211,35 +230,63 @@ def _listed(value: Any) -> list[Any]:
     return list(value) if isinstance(value, Sequence) else [value]
 
 
-def _gradient_sharding(x: ShardedTensor) -> Sharding:
-    return Sharding.of(gradient_layout(x._sharding.layout), x._sharding.rank)
+# Within autograd, the gradient of a pending value's gradient is a pending sum. The user's is whole,
+# like that of any replicated tensor. These two convert, and do nothing at first order.
+
+
+def _from_autograd(local: Tensor, of: Sharding) -> ShardedTensor:
+    whole, pending = _gradient_layouts(of)
+    if pending:
+        local = Move.between(whole.layout, pending, of.rank, "grad").backward(local)
+    return tag(plain(local), whole)
+
+
+def _to_autograd(grad: Tensor, of: Sharding, cause: str) -> Tensor:
+    whole, pending = _gradient_layouts(of)
+    local = local_in(grad, whole, cause)
+    return Move.between(pending, whole.layout, of.rank, cause).backward(local) if pending else local
+
+
+@functools.lru_cache(maxsize=1024)
+def _gradient_layouts(of: Sharding) -> tuple[Sharding, Layout | None]:
+    """That of the gradient, and that of the gradient's gradient if it differs."""
+    whole = gradient_layout(of.layout)
+    return Sharding.of(whole, of.rank), None if whole == of.layout else as_sums(of.layout)
 
 
 def _as_gradient_of(x: Any, local: Tensor | None) -> Tensor | None:
     if local is None or not isinstance(x, ShardedTensor):
         return local
-    return tag(plain(local), _gradient_sharding(x))
+    return _from_autograd(local, x._sharding)
 
 
 @_handles(_accessors("grad")[0], _accessors("_grad")[0])
 def _get_grad(op: Op, x: ShardedTensor) -> Tensor | None:
-    grad = _locally(op, x)
+    stored = _locally(op, x)
     # Reentrant recomputation returns this to autograd, which must only ever see local gradients.
-    return grad if compat.in_python_backward() else _as_gradient_of(x, grad)
+    if stored is None or (compat.in_python_backward() and not in_hook.get()):
+        return stored
+    grad = _from_autograd(stored, x._sharding)
+    grad._stored_grad = stored
+    return grad
 
 
 @_handles(_accessors("grad")[1], _accessors("_grad")[1])
 def _set_grad(op: Op, x: ShardedTensor, grad: Tensor | None) -> None:
-    _locally(op, x, None if grad is None else local_in(grad, _gradient_sharding(x), "grad"))
+    _locally(op, x, None if grad is None else _to_autograd(grad, x._sharding, "grad"))
 
 
 @_handles(Tensor.register_hook)
 def _register_hook(op: Op, x: ShardedTensor, hook: Callable[[Tensor], Tensor | None]) -> Any:
-    sharding = _gradient_sharding(x)
+    sharding = x._sharding
 
     def on_local(local: Tensor | None) -> Tensor | None:
-        replaced = None if local is None else hook(tag(plain(local), sharding))
-        return None if replaced is None else local_in(replaced, sharding, "register_hook")
+        outside = in_hook.set(True)
+        try:
+            replaced = None if local is None else hook(_from_autograd(local, sharding))
+        finally:
+            in_hook.reset(outside)
+        return None if replaced is None else _to_autograd(replaced, sharding, "register_hook")
 
     return _locally(op, x, on_local)
 
@@ -250,13 +297,16 @@ def _register_hook(op: Op, x: ShardedTensor, hook: Callable[[Tensor], Tensor | N
 
 @_handles(Tensor.backward)
 def _backward_method(op: Op, x: Tensor, gradient: Tensor | None = None, **options: Any) -> None:
-    _backward(torch.autograd.backward, [x], [gradient], **options)
+    torch.autograd.backward(x, gradient, **options)
 
 
 @_handles(torch.autograd.backward)
 def _backward(
     op: Op, tensors: Any, grad_tensors: Any = None, *, inputs: Any = None, **options: Any
 ) -> None:
+    for x in inputs or ():
+        if isinstance(x, ShardedTensor):
+            x.retain_grad()  # as torch does for a tensor, but not for its edge
     edges = _edges(inputs) if inputs else None
     op(*_roots(tensors, grad_tensors), inputs=edges, **options)
 
@@ -308,4 +358,4 @@ def _seed(output: Any, grad: Tensor | None) -> Tensor | None:
         return torch.ones_like(plain(output))
     if compat.in_python_backward() and not isinstance(grad, ShardedTensor):
         return grad  # reentrant recomputation passes on the local gradient that it was given
-    return local_in(grad, _gradient_sharding(output), "backward")
+    return _to_autograd(grad, output._sharding, "backward")

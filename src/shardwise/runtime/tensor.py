@@ -54,6 +54,7 @@ class ShardedTensor(Tensor):
 
     _sharding: Sharding
     _mirror: "Mirror | None" = None
+    _stored_grad: Tensor | None = None  # on what `.grad` returns: the tensor that autograd holds
 
     @classmethod
     def __torch_function__(

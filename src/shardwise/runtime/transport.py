@@ -111,10 +111,10 @@ class Channel:
         self._log("all_gather", sum(counts) * x.itemsize)
         rows = x.new_empty(self.size, max(counts))
         if rows.numel() and not x.is_meta:
-            sent = _as_bytes(x)
+            sent = as_bytes(x)
             if missing := rows[0].nbytes - sent.numel():
                 sent = torch.cat([sent, sent.new_zeros(missing)])
-            compat.all_gather_single(_as_bytes(rows), sent, self._group())
+            compat.all_gather_single(as_bytes(rows), sent, self._group())
         return [row[:n].view(shape) for row, n, shape in zip(rows, counts, shapes, strict=True)]
 
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
@@ -126,7 +126,7 @@ class Channel:
         if not x.is_meta:
             row = math.prod(x.shape[1:]) * x.itemsize
             incoming, outgoing = ([rows * row for rows in counts] for counts in (receive, send))
-            dist.all_to_all_single(_as_bytes(out), _as_bytes(x), incoming, outgoing, self._group())
+            dist.all_to_all_single(as_bytes(out), as_bytes(x), incoming, outgoing, self._group())
         return out
 
     def swap(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -145,7 +145,7 @@ class Channel:
         self._log("broadcast", x.nbytes)
         out = x.clone(memory_format=torch.contiguous_format)
         if not x.is_meta:
-            dist.broadcast(_as_bytes(out), group=self._group(), group_src=0)
+            dist.broadcast(as_bytes(out), group=self._group(), group_src=0)
         return out
 
     def _group(self) -> dist.ProcessGroup:
@@ -161,7 +161,7 @@ class Channel:
             log.append(Collective(kind, size, names, self.size, self.cause, self.backward))
 
 
-def _as_bytes(x: Tensor) -> Tensor:
+def as_bytes(x: Tensor) -> Tensor:
     """Bytes travel on every back end, whatever dtypes it knows. A view if `x` is contiguous."""
     dense = x.detach().resolve_conj().resolve_neg().contiguous()
     return dense.as_strided((dense.numel(),), (1,)).view(torch.uint8)
