@@ -2,15 +2,17 @@
 
 import copy
 
+import peft
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from transformers import AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from torch.utils.checkpoint import checkpoint
+from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import shardwise as sw
 from shardwise.runtime.state import gather, holdings
-from tests.models import tiny_model
+from tests.models import tiny_config, tiny_model
 from tests.pool import run
 
 
@@ -110,6 +112,69 @@ def own_table():
 
 def test_a_table_parallelizes_a_plain_module():
     run(4, own_table)
+
+
+class RecomputedMethod(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = nn.Parameter(torch.randn(4, 6)), nn.Parameter(torch.randn(6, 4))
+
+    def block(self, x):
+        return ((x @ self.up).tanh() @ self.down).sin()
+
+    def forward(self, x, reentrant):
+        return checkpoint(self.block, x, use_reentrant=reentrant)
+
+
+def recomputed_method(reentrant):
+    whole, x = RecomputedMethod(), torch.randn(3, 4, requires_grad=True)
+    table = {"up": sw.Shard(1), "down": sw.Shard(0)}
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(tp=2), table=table)
+    for each in (whole, model):
+        each(x, reentrant).sum().backward()
+    assert_same_gradients(model, whole)
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_recomputed_method_sees_the_layouts_of_its_weights(reentrant):
+    run(2, recomputed_method, reentrant)
+
+
+def headless(folder):
+    whole = AutoModel.from_config(tiny_config("llama"))
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(tp=2), sequence_parallel=True)
+    assert model(torch.randint(101, (2, 7))).last_hidden_state.placements == [sw.Shard(1)]
+    sw.save_pretrained(model, folder)
+    torch.testing.assert_close(AutoModel.from_pretrained(folder).state_dict(), whole.state_dict())
+
+
+def test_a_model_that_is_no_causal_lm_is_split_and_saved(tmp_path):
+    run(2, headless, tmp_path)
+
+
+def adapted(folder):
+    base, ids = tiny_model("llama"), torch.randint(3, 101, (2, 7))
+    lora = peft.LoraConfig(
+        task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False
+    )
+    whole = peft.get_peft_model(copy.deepcopy(base), lora).requires_grad_()
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(tp=2), strict=True)
+    wrapped = [held.layout for held in holdings(model) if held.name.endswith("base_layer.weight")]
+    assert {type(layout.placements[0]) for layout in wrapped} == {sw.Shard}
+    for each in (whole, model):
+        each(ids, labels=ids).loss.backward()
+    assert_same_gradients(model, whole)
+    ours, theirs = (each.generate(input_ids=ids, max_new_tokens=2) for each in (model, whole))
+    assert (type(ours), ours.tolist()) == (torch.Tensor, theirs.tolist())
+    sw.save_pretrained(model, folder)
+    loaded = peft.PeftModel.from_pretrained(base, folder)
+    torch.testing.assert_close(loaded.state_dict(), whole.state_dict())
+
+
+def test_a_peft_model_is_split_and_saved_beside_its_base(tmp_path):
+    (tmp_path / "model.safetensors").write_text("the base")
+    run(2, adapted, tmp_path)
+    assert (tmp_path / "model.safetensors").read_text() == "the base"
 
 
 @pytest.mark.parametrize(

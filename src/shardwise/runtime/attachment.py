@@ -8,6 +8,7 @@ import functools
 import threading
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise import compat
@@ -50,7 +51,9 @@ class _Parameters(dict[str, Any]):
         parameter = super().__getitem__(name)
         sharding = self.shardings.get(name)
         # Between its forward passes, FSDP2 keeps a DTensor here.
-        if not (sharding and _running.modules and type(parameter) in (nn.Parameter, Tensor)):
+        if not (sharding and type(parameter) in (nn.Parameter, Tensor)):
+            return parameter
+        if not (_running.modules or _recomputing()):
             return parameter
         if parameter.shape != sharding.local_shape:
             raise UsageError(
@@ -58,6 +61,11 @@ class _Parameters(dict[str, Any]):
                 f"has shape {list(sharding.local_shape)}. Resize weights before parallelize."
             )
         return tag(plain(parameter), sharding)
+
+
+def _recomputing() -> bool:
+    """What is recomputed may be a method of a module, which runs none of the module's hooks."""
+    return compat.in_backward() and torch.is_grad_enabled()
 
 
 def _enter(strict: bool, module: nn.Module, args: Any) -> None:

@@ -18,6 +18,7 @@ from shardwise.runtime.tensor_parallel import apply_tensor_parallel
 
 Table = Mapping[str, Placement | Sequence[Placement]]
 _DATA_AXIS = "dp"
+_WRAPPED = "base_layer"  # where a PEFT adapter keeps the module that it adapts
 
 
 def parallelize(
@@ -48,12 +49,14 @@ def parallelize(
     family = FAMILIES.get(config.get("model_type", ""))
     if table is None:
         table = {} if mesh.size == mesh.degree(_DATA_AXIS) else _family_table(model, mesh)
+        names = _without_adapters(model)
     else:
         _check_patterns(table, model)
+        names = {name: name for name, _ in model.named_parameters(remove_duplicate=False)}
     placements = {
         name: _per_model_axis(name, entry, mesh)
-        for name, _ in model.named_parameters(remove_duplicate=False)
-        if (entry := lookup(table, name)) is not None
+        for name, known_as in names.items()
+        if (entry := lookup(table, known_as)) is not None
     }
     experts = _family_experts(model, family, placements) if len(_model_axes(mesh)) < 2 else {}
     for name, degree in (("ep", ep), ("etp", 1 if etp is None else etp)):
@@ -185,6 +188,20 @@ def _family_table(model: nn.Module, mesh: Mesh) -> Table:
     return family.table(config)
 
 
+def _without_adapters(model: nn.Module) -> dict[str, str]:
+    """The model's own parameters, each with its name from before PEFT wrapped its module."""
+    wrappers = tuple(f"{path}." for path, each in model.named_modules() if _is_adapter(each))
+    return {
+        name: name.replace(f".{_WRAPPED}.", ".")
+        for name, _ in model.named_parameters(remove_duplicate=False)
+        if f".{_WRAPPED}." in name or not name.startswith(wrappers)
+    }
+
+
+def _is_adapter(module: nn.Module) -> bool:
+    return _WRAPPED in dict(module.named_children())
+
+
 def _check_patterns(table: Table, model: nn.Module) -> None:
     names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
     for pattern in table:
@@ -229,7 +246,7 @@ def _family_experts(
     return {
         path: functools.partial(experts_forward, module)
         for path, module in model.named_modules()
-        if matches(path, family.experts.module) and path not in split
+        if matches(path, family.experts.module) and path not in split and not _is_adapter(module)
     }
 
 

@@ -10,9 +10,10 @@ from torch import nn
 
 from shardwise.checkpoint import Piece, convert_checkpoint, write_manifest, write_rank
 from shardwise.errors import UsageError
+from shardwise.families import FAMILIES
 from shardwise.layout import Mesh, Part
 from shardwise.runtime.groups import current_rank
-from shardwise.runtime.state import holdings, mesh_of
+from shardwise.runtime.state import gather_state, holdings, mesh_of
 from shardwise.runtime.together import on_first_rank, together
 
 _STAGING = ".shardwise.partial"
@@ -20,8 +21,9 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
-    """Writes the whole model, which no rank ever holds. Call it on every rank.
+    """Writes the whole model. Call it on every rank.
 
+    No rank ever holds a built-in family's causal LM whole. The first gathers any other model.
     All ranks must see `folder`. Earlier weights in it are replaced, and its other files stay.
     """
     pretrained: Any = model
@@ -40,7 +42,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     def begin() -> None:
         shutil.rmtree(parts.parent, ignore_errors=True)
         (parts / "assets").mkdir(parents=True)
-        pretrained.config.architectures = [_class_name(model)]
+        pretrained.config.architectures = [_own_class(model).__name__]
         pretrained.config.save_pretrained(parts / "assets")
         if getattr(model, "generation_config", None):
             pretrained.generation_config.save_pretrained(parts / "assets")
@@ -50,14 +52,40 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
         convert_checkpoint(parts, whole, to="hf")
         _move_files(whole, target)
 
+    def write_gathered() -> None:
+        shutil.rmtree(whole.parent, ignore_errors=True)
+        whole.mkdir(parents=True)
+        type(pretrained).save_pretrained(model, whole, state_dict=state)
+        if not any(whole.iterdir()):
+            raise UsageError(
+                f"transformers writes only on rank 0, which is not the first of {mesh}. "
+                "Save shardwise.full_state_dict(model) instead."
+            )
+        _move_files(whole, target)
+
     try:
-        on_first_rank(mesh, begin)
-        records = together(mesh, lambda: _write_own(model, mesh, parts))
-        on_first_rank(mesh, finish)
+        if _converter_knows(model):
+            on_first_rank(mesh, begin)
+            records = together(mesh, lambda: _write_own(model, mesh, parts))
+            on_first_rank(mesh, finish)
+        else:
+            state = gather_state(model, keep=current_rank(mesh) == mesh.ranks[0])
+            on_first_rank(mesh, write_gathered)
     except (UsageError, OSError):
         on_first_rank(mesh, lambda: shutil.rmtree(parts.parent, ignore_errors=True))
         raise
     on_first_rank(mesh, lambda: shutil.rmtree(parts.parent))
+
+
+def _converter_knows(model: Any) -> bool:
+    """It takes a built-in family's causal LM, with no other head and no adapter."""
+    made_by_transformers = _own_class(model).__module__.startswith("transformers.")
+    return (
+        model.config.model_type in FAMILIES
+        and made_by_transformers
+        and _own_class(model).__name__.endswith("ForCausalLM")
+        and not hasattr(model, "peft_config")
+    )
 
 
 def _write_own(model: nn.Module, mesh: Mesh, folder: Path) -> Any:
@@ -70,18 +98,19 @@ def _write_own(model: nn.Module, mesh: Mesh, folder: Path) -> Any:
     return write_rank(folder, rank, [piece for piece in pieces if piece.tensor.numel()])
 
 
-def _class_name(model: nn.Module) -> str:
+def _own_class(model: nn.Module) -> type:
     """FSDP2 gives the model a subclass, which transformers could not find by name."""
     made_by_torch = ("torch.", "abc")
-    return next(
-        c for c in type(model).__mro__ if not c.__module__.startswith(made_by_torch)
-    ).__name__
+    return next(c for c in type(model).__mro__ if not c.__module__.startswith(made_by_torch))
 
 
 def _move_files(source: Path, target: Path) -> None:
-    new = sorted(path.name for path in source.iterdir())
+    new = sorted(str(path.relative_to(source)) for path in source.rglob("*") if path.is_file())
     for name in new:
+        (target / name).parent.mkdir(exist_ok=True)
         (source / name).replace(target / name)
+    if not any(map(_WEIGHT_FILE.fullmatch, new)):  # an adapter, whose base may lie here
+        return
     for path in target.iterdir():
         if _WEIGHT_FILE.fullmatch(path.name) and path.name not in new:
             path.unlink()

@@ -127,12 +127,24 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
 
 def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
     """A copy on the CPU of what `state_dict()` is on one device. Every rank calls and gets it."""
-    whole = {id(held.parameter): gather(held, held.parameter) for held in holdings(model)}
-    state = model.state_dict(keep_vars=True)
-    return {
-        name: whole[id(value)] if id(value) in whole else value.detach().to("cpu", copy=True)
-        for name, value in state.items()
-    }
+    return gather_state(model, keep=True)
+
+
+def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
+    """A rank that does not `keep` it only helps the others, and gets nothing."""
+    whole = {}
+    for held in holdings(model):
+        gathered = gather(held, held.parameter)
+        if keep:
+            whole[id(held.parameter)] = gathered
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, Tensor):  # a module's extra state
+            return value
+        return whole[id(value)] if id(value) in whole else value.detach().to("cpu", copy=True)
+
+    state = model.state_dict(keep_vars=True) if keep else {}
+    return {name: copied(value) for name, value in state.items()}
 
 
 def gather(held: Holding, tensor: Tensor) -> Tensor:

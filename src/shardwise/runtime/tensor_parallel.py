@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError, did_you_mean
-from shardwise.families import Family
+from shardwise.families import Family, matches
 from shardwise.layout import Layout, Mesh, Part, Partial, Placement, Replicate, Shard
 from shardwise.runtime.api import moved_to
 from shardwise.runtime.attachment import attach, watch
@@ -66,8 +66,10 @@ def apply_tensor_parallel(
         if not isinstance(layer, nn.Embedding):
             hook = functools.partial(_split_sequence, mesh, rank)
             layer.register_forward_pre_hook(hook, with_kwargs=True)
-    if hasattr(model, "generate"):
-        model.generate = functools.partial(_generate, model, mesh, rank)  # type: ignore[assignment]
+    for module in model.modules():  # a wrapper's `generate` calls that of the model inside
+        is_model = module is model or hasattr(module, "generation_config")
+        if is_model and hasattr(type(module), "generate"):
+            vars(module)["generate"] = functools.partial(_generate, module, mesh, rank)
     return layouts
 
 
@@ -119,9 +121,15 @@ def _settle(split_sequence: bool, module: nn.Module, args: Any, output: Tensor) 
 
 def _sequence_entries(model: nn.Module, family: Family) -> list[nn.Module]:
     """The embedding and the layers, as far as this model or pipeline stage has them."""
-    modules = dict(model.named_modules())
-    layers = list(modules[family.layers].children()) if family.layers in modules else []
-    return [*layers, *([modules[family.embedding]] if family.embedding in modules else [])]
+
+    def at(path: str) -> list[nn.Module]:
+        # A wrapper puts more before the path, and a model with no head has less.
+        headless = path.partition(".")[2]
+        modules = model.named_modules()
+        return [module for name, module in modules if matches(name, path) or name == headless]
+
+    layers = [layer for stack in at(family.layers) for layer in stack.children()]
+    return layers + at(family.embedding)
 
 
 def _split_sequence(
@@ -143,5 +151,5 @@ def _generate(model: Any, mesh: Mesh, rank: int, /, *args: Any, **kwargs: Any) -
 
 
 def _whole_logits(model: nn.Module, args: Any, output: Any) -> None:
-    if isinstance(output.logits, ShardedTensor):
+    if isinstance(getattr(output, "logits", None), ShardedTensor):
         output.logits = output.logits.full()
