@@ -60,3 +60,10 @@ def test_a_long_run_shows_progress_in_a_log(tmp_path, command, llama, monkeypatc
     monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0)
     monkeypatch.setattr(progress, "_NEXT_LINE_SECONDS", 0)
     assert "Writing: 100% of" in command("reshard", llama, tmp_path / "out")[1]
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_path(tmp_path, command, llama, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert command("inspect", "~no-such-user")[0] == 2
+    assert command("reshard", llama, "~no-such-user")[0] == 0
+    assert command("diff", llama, "~no-such-user")[0] == 0

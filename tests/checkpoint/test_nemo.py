@@ -248,3 +248,13 @@ def test_mcores_fused_geglu_is_the_approximation_even_without_biases(
     assert json.loads((export / "config.json").read_text())["hidden_act"] == activation
     (export / "shardwise.json").unlink()
     assert config_of(convert(export, to="nemo"))["bias_activation_fusion"] == fused
+
+
+def test_a_setting_from_the_command_line_is_read_as_in_the_file(tmp_path, command):
+    source, target = LegacyNemo(megatron_legacy=False).save(tmp_path / "a"), tmp_path / "b"
+    for mistake in ("tokenizer.type=x", "day=2020-13-45", "megatron_legacy"):
+        status, printed = command("reshard", source, target, "--nemo-config", mistake)
+        assert status == 2 and mistake in printed
+    flags = ("--nemo-config=megatron_legcy=true", "--nemo-config=layernorm_epsilon=1e-6")
+    assert "Did you mean 'megatron_legacy'" in command("reshard", source, target, *flags)[1]
+    assert config_of(target)["layernorm_epsilon"] == 1e-6

@@ -94,7 +94,7 @@ def convert_checkpoint(
             f"--to {to} is not a format that can be written: {', '.join(WRITERS)}."
             + did_you_mean(str(to), WRITERS)
         )
-    cast, source, target = options.dtype, sources.locate(source), Path(target).expanduser()
+    cast, source, target = options.dtype, sources.locate(source), sources.expanded(target)
     _require_apart(sources.narrowed(source), target)
     try:
         with atomic_path(target, force=force) as staged:
@@ -124,7 +124,7 @@ def convert_checkpoint(
 def _with_tokenizer(model: Model, place: StrPath | None) -> Model:
     if place is None:
         return model
-    assets = tokenizer.replaced(model.assets, Path(place).expanduser())
+    assets = tokenizer.replaced(model.assets, sources.expanded(place))
     size = tokenizer.size(assets) if model.architecture else None
     if size and size > model.rows:
         raise UsageError(

@@ -63,9 +63,14 @@ def narrowed(path: Path) -> Path:
     return path if hf.recognizes(path) else training.find(path) or path
 
 
+def expanded(path: StrPath) -> Path:
+    """As in a shell, `~name` stays as it is if there is no such user. Path's own method raises."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
 def locate(source: StrPath, only: list[str] | None = None) -> Path:
     """A local path, or else the local copy of a Hub model, or of `only` those of its files."""
-    path = Path(source).expanduser()
+    path = expanded(source)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long.)
         return path
     if _HUB_NAME.fullmatch(str(source)) and not path.parent.exists():

@@ -1,5 +1,6 @@
 """`shardwise reshard`: change a checkpoint's degrees or format."""
 
+import contextlib
 from typing import Annotated
 
 import typer
@@ -7,6 +8,7 @@ import yaml
 from rich.filesize import decimal
 
 from shardwise.checkpoint import convert_checkpoint
+from shardwise.checkpoint.formats.nemo_config import value_of
 from shardwise.cli.progress import showing_progress
 from shardwise.errors import UsageError
 
@@ -84,9 +86,10 @@ def reshard(
 
 def _setting(text: str) -> tuple[str, object]:
     key, equals, value = text.partition("=")
-    try:
-        if equals:
-            return key, yaml.safe_load(value)
-    except yaml.YAMLError:
-        pass
-    raise UsageError(f"--nemo-config {text} must be KEY=VALUE, as in megatron_legacy=true.")
+    if equals and "." not in key:
+        with contextlib.suppress(yaml.YAMLError, ValueError):
+            return key, value_of(value)
+    raise UsageError(
+        f"--nemo-config {text} must be KEY=VALUE with a top-level key and a YAML value, "
+        "as in megatron_legacy=true."
+    )

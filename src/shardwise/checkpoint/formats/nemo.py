@@ -26,7 +26,7 @@ from shardwise.checkpoint.formats.mcore_names import LEGACY, SPECS, Description,
 from shardwise.checkpoint.formats.mcore_ranks import Held, Partition, Rank, RankReader
 from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, Tensors, chosen
 from shardwise.checkpoint.settings import Settings
-from shardwise.errors import UsageError
+from shardwise.errors import UsageError, did_you_mean
 
 _CONFIG, _WEIGHTS, _DISTRIBUTED = "model_config.yaml", "model_weights.ckpt", "model_weights"
 _PINNED_ROWS = "override_vocab_size"
@@ -91,6 +91,11 @@ def read(path: Path, scratch: Path | None, overrides: Mapping[str, Any] | None =
         assets=found,
         extras={**model.extras, "document": document},
         left_behind=model.left_behind + others,
+        notes=tuple(
+            f"{_CONFIG} had no {key}, so it is added.{did_you_mean(key, map(str, stored))}"
+            for key in overrides or ()
+            if key not in stored
+        ),
     )
     # Tokens that the configuration adds lie past the tokenizer file's own.
     extended = section.get("special_tokens") or section.get("sentencepiece_legacy")

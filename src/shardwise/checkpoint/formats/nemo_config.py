@@ -84,6 +84,11 @@ def load(file: Extent) -> tuple[dict[str, Any], dict[str, Any] | None]:
     return (document["model"], document) if nested else (document, None)
 
 
+def value_of(text: str) -> Any:
+    """What `text` means after a key in the file. Raises whatever malformed input leads to."""
+    return yaml.load(text, _Loader)
+
+
 def dump(config: Mapping[str, Any], document: Mapping[str, Any] | None) -> bytes:
     whole = {**document, "model": config} if document else config
     return yaml.dump(whole, Dumper=_Dumper, sort_keys=False, allow_unicode=True).encode()
