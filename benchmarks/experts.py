@@ -6,7 +6,7 @@ from transformers.models.granitemoe.modeling_granitemoe import GraniteMoeExperts
 
 import shardwise as sw
 from benchmarks import harness
-from benchmarks.gmm import DTYPES, assert_agree, both_passes, torch_is_tuned
+from benchmarks.gmm import DTYPES, assert_agree, both_passes
 from shardwise.ops.experts import lora_experts
 
 TOKENS, CHOICES, EXPERTS, WIDTH, INNER, RANK = 512, 8, 32, 1024, 512, 8
@@ -108,7 +108,7 @@ def main():
     parser.add_argument("--peers", choices=PEERS, nargs="*", default=PEERS)
     options = parser.parse_args()
     torch.set_num_threads(options.threads)
-    if not torch_is_tuned(DTYPES[options.dtype]):
+    if not harness.torch_is_tuned(DTYPES[options.dtype]):
         options.peers = ()
     title = f"Experts layer, {TOKENS} tokens, forward plus backward in {options.dtype}"
     harness.report({title: list(rows(DTYPES[options.dtype], options))}, options)

@@ -8,6 +8,10 @@
 
 namespace shardwise {
 
+constexpr int64_t kCacheLine = 64;
+// A block's lines are too short for the CPU's own prefetcher to get going.
+constexpr int64_t kLinesAhead = 4;
+
 struct RowMajor {
   float* data;
   int64_t stride;
@@ -26,6 +30,13 @@ struct Block {
       : matrix(source),
         line_count(source.transposed ? columns : rows),
         length(source.transposed ? rows : columns) {}
+
+  SHARDWISE_INLINE void prefetch_line(int64_t i) const {
+    if (i >= line_count) return;
+    const char* line = matrix.line<char>(i);
+    const int64_t bytes = length * matrix.element_size();
+    for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(line + at);
+  }
 };
 
 // A reader shows a block as `lines()` lines of `words()` words. `line(i)` is a function from a
@@ -121,6 +132,7 @@ template <class Reader>
 void pack_lines(const Reader reader, const RowMajor target) {
   const int64_t whole = reader.whole_words();
   for (int64_t i = 0; i < reader.lines(); ++i) {
+    reader.prefetch_line(i + kLinesAhead);
     const auto line = reader.line(i);
     for (int64_t j = 0; j < whole; j += kLanes) store(target.at(i, j), line(j, std::true_type{}));
     if (whole < reader.words()) store(target.at(i, whole), line(whole, std::false_type{}));

@@ -16,7 +16,6 @@ constexpr int64_t kMostColumns = 1024;
 constexpr int64_t kStrideA = kMostDepth + 16;
 constexpr int64_t kStrideSums = kMostColumns + 16;
 
-constexpr int64_t kCacheLine = 64;
 constexpr int64_t kStepsPerFetch = 8;
 
 // Walks over a block in memory order, asking the cache for it.

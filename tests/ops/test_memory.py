@@ -52,13 +52,25 @@ def test_blocks_of_several_sizes_wait_for_their_turn():
     assert [mebibytes(count).data_ptr() for count in (2, 6, 4)] == addresses
 
 
+def test_a_new_size_leaves_the_idle_blocks_for_later():
+    mebibytes(2).fill_(1)
+    other_size = mebibytes(4)
+    assert (memory.idle_bytes(), other_size.nbytes) == (2 * MIB, 4 * MIB)
+
+
+def test_sizes_that_differ_a_little_share_a_block():
+    mebibytes(65)
+    larger = mebibytes(70)
+    assert (memory.idle_bytes(), larger.nbytes) == (0, 70 * MIB)
+
+
 def test_idle_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(memory, "MOST_IDLE", 8 * MIB)
     results = [mebibytes(2) for _ in range(9)]
     del results
     assert memory.idle_bytes() == 8 * MIB
-    other_size = mebibytes(6)
-    assert memory.idle_bytes() + other_size.nbytes == 8 * MIB
+    mebibytes(6)
+    assert memory.idle_bytes() == 8 * MIB
 
 
 def test_threads_never_share_a_block():

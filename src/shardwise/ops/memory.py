@@ -19,11 +19,12 @@ from shardwise.ops import native
 
 SMALLEST = 16 << 20
 MOST_IDLE = 512 << 20
+_MOST_IDLE_BLOCKS = 8  # Enough for an experts layer, forward and backward.
 _HUGE_PAGE = 2 << 20
 
 # Oldest first. Blocks come back from any thread, even in the middle of `_take` by garbage
 # collection, so there is no lock, only the deque's atomic operations.
-_idle: deque[mmap.mmap] = deque()
+_idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -35,7 +36,9 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         if size >= 2 * _HUGE_PAGE:
             native.advise_huge_pages(out)
         return out
-    block = _take(-(-size // _HUGE_PAGE) * _HUGE_PAGE)
+    # Sizes that vary a little, as with the routing, share blocks. Untouched pages cost nothing.
+    granule = max(_HUGE_PAGE, (1 << size.bit_length()) // 16)
+    block = _take(-(-size // granule) * granule)
     # The storage holds the only reference to the lease, which so ends with the last view.
     lease = memoryview(block)
     weakref.finalize(lease, _give_back, block).atexit = False
@@ -60,8 +63,6 @@ def _take(size: int) -> mmap.mmap:
             with contextlib.suppress(ValueError):  # Another thread was first.
                 _idle.remove(block)
                 return block
-    # So blocks in use and idle ones together never exceed the most that were in use at once.
-    release(keep=idle_bytes() - size)
     try:
         block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     except OSError as error:
