@@ -6,6 +6,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise.data import Batch
+from shardwise.ops import dense
 from shardwise.train import attention
 from shardwise.train.assembly import build_stage
 from shardwise.train.blueprint import Blueprint
@@ -44,6 +45,19 @@ def test_changing_one_document_leaves_the_others_logits_unchanged():
     summed_loss(stage, batch)
     moved = (logits[0] - logits[1]).abs().amax(dim=1) > 1e-6
     assert moved.nonzero().flatten().tolist() == list(range(7, 13))
+
+
+def test_where_torchs_matmul_is_slow_no_layer_uses_it(monkeypatch):
+    monkeypatch.setattr(dense, "is_faster", lambda device, dtype: True)
+    model, batch = tiny_model("mixtral", experts_implementation="eager"), row_of([7, 6, 8])
+    stage = stage_of(model, 21, recompute=True)
+    with torch.profiler.profile() as profile:
+        (summed_loss(stage, batch) / 18).backward()
+    ops = {event.key for event in profile.key_averages()}
+    assert ops & {"aten::mm", "aten::addmm", "shardwise::gmm"} == {"shardwise::gmm"}
+    mean_loss(model, documents_of(batch)).backward()
+    ours, theirs = ({n: p.grad for n, p in each.named_parameters()} for each in (stage, model))
+    torch.testing.assert_close(ours, theirs)
 
 
 @pytest.mark.parametrize("kernel", ["sdpa", "shardwise"])

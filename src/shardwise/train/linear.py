@@ -1,8 +1,12 @@
 """Dense layers on whichever matmul is faster here."""
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.overrides import TorchFunctionMode
 
 from shardwise.ops import dense
 
@@ -15,3 +19,16 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def with_faster_linear(forward: Callable[..., Any], x: torch.Tensor) -> Any:
+    """`forward(x)`, for a module that calls `F.linear` itself, as a router does."""
+    if not dense.is_faster(x.device, x.dtype):
+        return forward(x)
+    with _ChoosesLinear():
+        return forward(x)
+
+
+class _ChoosesLinear(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (linear if func is F.linear else func)(*args, **(kwargs or {}))

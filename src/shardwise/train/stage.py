@@ -13,7 +13,7 @@ from shardwise.runtime.api import from_local
 from shardwise.runtime.tensor import ShardedTensor
 from shardwise.train.attention import register_packed_attention
 from shardwise.train.blueprint import Blueprint
-from shardwise.train.linear import Linear
+from shardwise.train.linear import Linear, with_faster_linear
 from shardwise.train.loss import Head, chunk_size, summed_cross_entropy
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.router import RouterHook
@@ -124,7 +124,9 @@ class Stage(nn.Module):
                     len(blueprint.routed_layers) * blueprint.options.batch
                 )
                 hook = RouterHook(index, blueprint.sizes.experts, weight)
-                layer.get_submodule(family.experts.router).register_forward_hook(hook)
+                router = layer.get_submodule(family.experts.router)
+                router.register_forward_hook(hook)
+                router.forward = functools.partial(with_faster_linear, router.forward)
             forward = functools.partial(_run_layer, layer.forward, hook)
             if blueprint.options.recompute:
                 forward = functools.partial(
