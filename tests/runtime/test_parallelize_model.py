@@ -77,6 +77,20 @@ def test_a_users_own_loop_equals_one_device(family, axes, options, tmp_path):
     assert {path.name for path in tmp_path.iterdir()} == files
 
 
+def early_optimizer(axes, options):
+    model, ids = tiny_model("mixtral"), torch.randint(3, 101, (2, 7))
+    optimizer = torch.optim.AdamW(model.parameters())
+    sw.parallelize(model, sw.Mesh(**axes), **options)
+    model(ids, labels=ids).loss.backward()
+    with pytest.raises(sw.UsageError, match="Create the optimizer after"):
+        optimizer.step()
+
+
+@pytest.mark.parametrize(("axes", "options"), [({"dp": 2}, {}), ({"tp": 2}, {"ep": 2})])
+def test_an_optimizer_made_too_early_is_refused(axes, options):
+    run(2, early_optimizer, axes, options)
+
+
 def tied_router(recompute):
     """Every router row is the same, so all tokens go to the same experts."""
     whole = tiny_model(

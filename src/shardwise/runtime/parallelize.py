@@ -70,6 +70,7 @@ def parallelize(
     if sequence_parallel and family is None:
         raise UsageError("sequence_parallel needs a model of a supported family. Leave it out.")
     widths = family.experts.width_table(family.sizes(config)) if family and family.experts else {}
+    originals = set(model.parameters())
     distribute(
         model,
         mesh,
@@ -81,6 +82,8 @@ def parallelize(
         sequence_parallel=family if sequence_parallel else None,
         strict=strict,
     )
+    for parameter in originals - set(model.parameters()):
+        parameter.__class__ = _Replaced
     for module in model.modules():
         if mesh.size > 1 and hasattr(module, "save_pretrained"):
             vars(module)["save_pretrained"] = _refuse_to_save_shards
@@ -248,6 +251,17 @@ def _family_experts(
         for path, module in model.named_modules()
         if matches(path, family.experts.module) and path not in split and not _is_adapter(module)
     }
+
+
+class _Replaced(nn.Parameter):
+    """No longer the model's. It gets no gradient, so an optimizer would skip it in silence."""
+
+    @property
+    def grad(self) -> NoReturn:  # type: ignore[override]
+        raise UsageError(
+            "parallelize replaced this parameter with a shard, so it no longer trains. "
+            "Create the optimizer after parallelize, from model.parameters()."
+        )
 
 
 def _refuse_to_save_shards(*_args: Any, **_kwargs: Any) -> NoReturn:
