@@ -11,7 +11,7 @@ from torch.testing import assert_close
 import shardwise as sw
 from tests.runtime.op_cases import CASES
 
-_MOST_COMBINATIONS = 5000
+_MOST_COMBINATIONS = 10_000
 
 
 def placements_for(shape, mesh, unusual=False):
