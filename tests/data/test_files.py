@@ -6,6 +6,7 @@ import json
 import lzma
 import sys
 import tracemalloc
+from pathlib import Path
 
 import pytest
 
@@ -151,6 +152,13 @@ def test_a_folder_is_read_in_order_of_names(tmp_path, tokenizer):
     assert prepare(named, tokenizer, DataOptions()).fingerprint == dataset.fingerprint
     with pytest.raises(UsageError, match=r"does not exist. Did you mean .*a\.jsonl"):
         prepare([tmp_path / "a.jsonI"], tokenizer, DataOptions())
+
+
+def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, tokenizer, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    draft = Path("~my draft.jsonl")
+    draft.write_text("\n".join(LINES), encoding="utf-8")
+    assert shown(prepare([draft], tokenizer, DataOptions())) == EXPECTED
 
 
 def test_a_folder_from_save_to_disk_is_refused_with_the_way_out(tmp_path, tokenizer):

@@ -15,8 +15,8 @@ from shardwise.checkpoint.engine.files import Listing
 from shardwise.checkpoint.engine.output import Progress, write_files
 from shardwise.checkpoint.formats import hf, megatron, megatron_dist, nemo, padding
 from shardwise.checkpoint.model import Degrees, Model, Options, Plan
-from shardwise.checkpoint.sources import StrPath
 from shardwise.errors import UsageError, did_you_mean
+from shardwise.paths import StrPath, expanded
 
 WRITERS: dict[str, Callable[[Model, Options], Plan]] = {
     "hf": hf.plan,
@@ -94,7 +94,7 @@ def convert_checkpoint(
             f"--to {to} is not a format that can be written: {', '.join(WRITERS)}."
             + did_you_mean(str(to), WRITERS)
         )
-    cast, source, target = options.dtype, sources.locate(source), sources.expanded(target)
+    cast, source, target = options.dtype, sources.locate(source), expanded(target)
     _require_apart(sources.narrowed(source), target)
     try:
         with atomic_path(target, force=force) as staged:
@@ -124,7 +124,7 @@ def convert_checkpoint(
 def _with_tokenizer(model: Model, place: StrPath | None) -> Model:
     if place is None:
         return model
-    assets = tokenizer.replaced(model.assets, sources.expanded(place))
+    assets = tokenizer.replaced(model.assets, expanded(place))
     size = tokenizer.size(assets) if model.architecture else None
     if size and size > model.rows:
         raise UsageError(

@@ -17,8 +17,8 @@ from shardwise.checkpoint.formats import (
 )
 from shardwise.checkpoint.model import Model
 from shardwise.errors import UsageError, did_you_mean
+from shardwise.paths import StrPath, expanded
 
-StrPath = str | os.PathLike[str]
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _HUB_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "LICENSE*", "model*.safetensors"]
 
@@ -61,11 +61,6 @@ def read(
 def narrowed(path: Path) -> Path:
     """What `read` would open: of a run's folder, only its newest checkpoint."""
     return path if hf.recognizes(path) else training.find(path) or path
-
-
-def expanded(path: StrPath) -> Path:
-    """As in a shell, `~name` stays as it is if there is no such user. Path's own method raises."""
-    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def locate(source: StrPath, only: list[str] | None = None) -> Path:

@@ -13,9 +13,9 @@ from shardwise.checkpoint.formats import hf, hf_names, trained, training
 from shardwise.checkpoint.formats.trained import Adapter
 from shardwise.checkpoint.formats.training import Record, StoredTraining
 from shardwise.checkpoint.model import Model
-from shardwise.checkpoint.sources import StrPath
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Part
+from shardwise.paths import StrPath
 
 
 class StoredModel:

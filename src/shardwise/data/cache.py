@@ -10,11 +10,12 @@ from filelock import FileLock, Timeout
 
 from shardwise.data.dataset import Dataset
 from shardwise.errors import UsageError
+from shardwise.paths import expanded
 
 
 def default_cache_dir() -> Path:
     if chosen := os.environ.get("SHARDWISE_CACHE"):
-        return Path(chosen).expanduser() / "data"
+        return expanded(chosen) / "data"
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwise" / "data"
 
 

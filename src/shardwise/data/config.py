@@ -13,6 +13,7 @@ import yaml
 from shardwise.data.records import BadRow, BrokenFile, brief, fold, without_repeats
 from shardwise.data.textfile import read_text
 from shardwise.errors import UsageError
+from shardwise.paths import expanded
 
 # Up to a line's value. Text that is copied from a web page has no-break spaces there.
 _KEY = re.compile(r"(?m)^[ \xa0-]*([\w-]+[ \xa0]*[:=][ \xa0]*)?")
@@ -20,7 +21,7 @@ _KEY = re.compile(r"(?m)^[ \xa0-]*([\w-]+[ \xa0]*[:=][ \xa0]*)?")
 
 def read_config(path: str | Path) -> dict[str, Any]:
     """The file's options, with top-level keys in lower case and `_` for `-`. Dates are strings."""
-    path = Path(path).expanduser()
+    path = expanded(path)
     # Notepad adds ".txt" to the name that one types.
     suffix = Path(path.name.lower().removesuffix(".txt")).suffix
     if suffix not in _PARSERS:

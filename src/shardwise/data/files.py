@@ -12,6 +12,7 @@ from shardwise.data.records import BrokenFile, Record, too_large
 from shardwise.data.table_file import read_table
 from shardwise.data.textfile import decode, open_binary
 from shardwise.errors import UsageError, did_you_mean
+from shardwise.paths import expanded
 
 _TYPES: dict[str, FileType] = {
     ".jsonl": "json",
@@ -39,7 +40,7 @@ def find_files(paths: Sequence[Path], options: DataOptions) -> tuple[list[Path],
         raise UsageError("No data was given. Name a file or a folder.")
     files: list[Path] = []
     passed_over: list[Path] = []
-    for path in map(Path.expanduser, paths):
+    for path in map(expanded, paths):
         if path.is_dir():
             inside = _visible_files(path)
             data = [file for file in inside if _is_data(file, options)]

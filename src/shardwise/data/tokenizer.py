@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.data.textfile import read_text
 from shardwise.errors import UsageError
+from shardwise.paths import expanded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -29,7 +30,7 @@ def load_tokenizer(
     """
     from transformers import AutoTokenizer
 
-    path = Path(name_or_folder).expanduser()
+    path = expanded(name_or_folder)
     if not path.exists() and not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", str(name_or_folder)):
         raise UsageError(f"The model folder {path} does not exist.")
     source = str(path.parent if path.is_file() else path) if path.exists() else str(name_or_folder)
@@ -55,7 +56,7 @@ def find_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> Any
         return None
     if "{{" in choice or "{%" in choice:
         return choice
-    path = Path(choice).expanduser()
+    path = expanded(choice)
     if path.suffix.lower() in (".jinja", ".jinja2", ".j2", ".txt") or (
         path.is_file() and path.suffix.lower() != ".json"
     ):

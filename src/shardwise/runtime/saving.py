@@ -12,6 +12,7 @@ from shardwise.checkpoint import Piece, convert_checkpoint, write_manifest, writ
 from shardwise.errors import UsageError
 from shardwise.families import FAMILIES
 from shardwise.layout import Mesh, Part
+from shardwise.paths import expanded
 from shardwise.runtime.groups import current_rank
 from shardwise.runtime.state import gather_state, holdings, mesh_of
 from shardwise.runtime.together import on_first_rank, together
@@ -36,7 +37,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     if mesh is None or mesh.size == 1:
         pretrained.save_pretrained(folder)
         return
-    target = Path(folder).expanduser()
+    target = expanded(folder)
     parts, whole = target / _STAGING / "parts", target / _STAGING / "whole"
 
     def begin() -> None:

@@ -14,6 +14,7 @@ import torch.distributed as dist
 
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
+from shardwise.paths import expanded
 from shardwise.runtime.together import on_first_rank, together
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.display import say, warn
@@ -60,7 +61,7 @@ def _torchrun_world_size() -> int | None:
 def _prepared(options: TrainOptions, data_options: DataOptions) -> Iterator[Run]:
     """Only reads the run's folder, so a refusal leaves no trace."""
     assert options.out is not None
-    folder, world_size = RunFolder(options.out.expanduser().absolute()), _torchrun_world_size()
+    folder, world_size = RunFolder(expanded(options.out).absolute()), _torchrun_world_size()
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
         source = open_source(options, data_options, Path(scratch))
         blueprint = Blueprint.of(source.config, options, data_options.seq_len, world_size)

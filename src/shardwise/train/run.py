@@ -6,7 +6,6 @@ import functools
 import importlib.util
 import math
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -14,6 +13,7 @@ import torch
 from shardwise.checkpoint import Adapter
 from shardwise.data import DataOptions, Dataset, load_tokenizer, prepare
 from shardwise.errors import UsageError
+from shardwise.paths import expanded
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.folder import RunFolder
 from shardwise.train.lora import factor_names
@@ -65,7 +65,7 @@ def check_required(options: TrainOptions) -> None:
             raise UsageError(f"--{name} {what} is required, as a flag or in the config file.")
     for flag, paths in (("--data", options.data), ("--eval-data", options.eval_data)):
         for path in paths:
-            if not Path(path).expanduser().exists():
+            if not expanded(path).exists():
                 raise UsageError(f"{flag} {path} does not exist. Give a file or a folder.")
     if options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UsageError("--tensorboard needs TensorBoard. Install the `tensorboard` extra.")

@@ -18,6 +18,7 @@ from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.families import family_of
 from shardwise.layout import Part
+from shardwise.paths import expanded
 from shardwise.train.options import TrainOptions
 
 if TYPE_CHECKING:
@@ -69,7 +70,7 @@ def open_source(options: TrainOptions, data_options: DataOptions, scratch: Path)
     assert options.model is not None
     path, assets = sources.locate(options.model), scratch / "assets"
     assets.mkdir()
-    name = str(path.absolute()) if Path(options.model).expanduser().exists() else options.model
+    name = str(path.absolute()) if expanded(options.model).exists() else options.model
     if config_file := _config_alone(path):
         values = read_json(Extent.of(config_file))
         config = make_config(values, str(config_file))
