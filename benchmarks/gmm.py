@@ -133,10 +133,10 @@ def decoding_rows(rounds):
     return [decoding_row(name, transpose_rhs, rounds) for name, transpose_rhs in cases]
 
 
-def dense_row(name, rounds):
-    dtype = DTYPES[name]
-    chosen = dense.is_faster("cpu", dtype)
-    m, k, n = 512 if harness.torch_is_tuned(dtype) else 32, 1024, 1024
+def dense_row(name, n, rounds):
+    dtype, k = DTYPES[name], 1024
+    chosen = dense.is_faster("cpu", dtype, k * n)
+    m = 512 if harness.torch_is_tuned(dtype) else 32
     inputs = [torch.randn(s).to(dtype).requires_grad_() for s in [(m, k), (n, k)]]
     grad = torch.randn(m, n).to(dtype)
     contenders = {
@@ -148,6 +148,7 @@ def dense_row(name, rounds):
     return {
         "dtype": name,
         "tokens": m,
+        "outputs": n,
         **{who: 6 * m * k * n / harness.median(times) / 1e9 for who, times in seconds.items()},
         "vs torch": harness.speedup(seconds["ours"], seconds["torch"]),
         "the trainer uses": "ours" if chosen else "torch",
@@ -155,7 +156,8 @@ def dense_row(name, rounds):
 
 
 def dense_rows(rounds):
-    return [dense_row(name, rounds) for name in DTYPES]
+    layers = [*((name, 1024) for name in DTYPES), ("fp32", 49155)]
+    return [dense_row(name, outputs, rounds) for name, outputs in layers]
 
 
 def main():
@@ -171,7 +173,7 @@ def main():
             continue
         title, measure = {
             "decoding": ("gmm with one row a group, GB/s of weights", decoding_rows),
-            "dense": ("A 1024 x 1024 dense layer, forward plus backward, GFLOP/s", dense_rows),
+            "dense": ("A dense layer with 1024 inputs, forward plus backward, GFLOP/s", dense_rows),
         }[part]
         tables[title] = harness.in_new_process(
             measure, options.rounds, threads=options.threads, huge_pages=True

@@ -82,7 +82,8 @@ SHARDWISE_EXPORT void shardwise_advise_huge_pages(void* data, size_t bytes) {
   advise_huge_pages(data, bytes);
 }
 
-// Whether this CPU and its operating system can run an instruction set. Ask the portable library.
+// Whether this CPU and its operating system can run an instruction set, or is a maker's.
+// Ask the portable library.
 SHARDWISE_EXPORT int shardwise_supports(const char* name) {
   const auto is = [name](const char* other) { return std::strcmp(name, other) == 0; };
 #if defined(__x86_64__)
@@ -93,6 +94,7 @@ SHARDWISE_EXPORT int shardwise_supports(const char* name) {
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
                       __builtin_cpu_supports("avx512vl");
+  if (is("amd")) return __builtin_cpu_is("amd") != 0;
   if (is("avx2")) return avx2;
   if (is("avx512")) return avx512;
   if (is("avx512_bf16")) return avx512 && bf16;

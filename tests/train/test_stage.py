@@ -48,7 +48,7 @@ def test_changing_one_document_leaves_the_others_logits_unchanged():
 
 
 def test_where_torchs_matmul_is_slow_no_layer_uses_it(monkeypatch):
-    monkeypatch.setattr(dense, "is_faster", lambda device, dtype: True)
+    monkeypatch.setattr(dense, "is_faster", lambda *_: True)
     model, batch = tiny_model("mixtral", experts_implementation="eager"), row_of([7, 6, 8])
     stage = stage_of(model, 21, recompute=True)
     with torch.profiler.profile() as profile:

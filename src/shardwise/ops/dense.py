@@ -1,4 +1,4 @@
-"""Dense layers on the grouped matmul, for CPUs on which torch's own 16-bit matmul is slow."""
+"""Dense layers on the grouped matmul, for where torch's own CPU matmul is slow."""
 
 import math
 
@@ -10,6 +10,8 @@ from shardwise import compat
 from shardwise.ops import backends, native
 from shardwise.ops.gmm import gmm
 from shardwise.ops.operands import autocast, check_same, widen
+
+_LARGE_WEIGHT = 1 << 24
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -32,16 +34,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return out.view((*x.shape[:-1], *weight.shape[:-1]))
 
 
-def is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
-    """Whether `linear` beats torch's, forward plus backward.
+def is_faster(device: torch.device | str, dtype: torch.dtype, weight_size: int = 0) -> bool:
+    """Whether `linear` beats torch's, forward plus backward, on a weight of that many elements.
 
     This is a rule, not a measurement, so that every run on a machine gives the same bits.
     """
     device = torch.device(device)
-    if device.type != "cpu" or dtype not in (torch.bfloat16, torch.float16):
+    if device.type != "cpu" or dtype not in native.DTYPES:
         return False
     if backends.obstacle("gmm", "cpu", device, dtype):
         return False
+    if dtype == torch.float32:
+        # On AMD's CPUs, MKL falls behind once the weight no longer fits in the cache.
+        is_untuned = native.cpu_supports("amd") and torch.backends.mkl.is_available()
+        return is_untuned and weight_size >= _LARGE_WEIGHT
     # oneDNN takes bf16 on any CPU with AVX-512, and emulates the instructions that it lacks.
     is_emulated = native.cpu_supports("avx512") and not native.cpu_supports("avx512_bf16")
     return is_emulated or not compat.onednn_multiplies(dtype)

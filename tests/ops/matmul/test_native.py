@@ -91,6 +91,15 @@ def test_dense_layers_use_our_kernel_where_torch_has_only_plain_loops(monkeypatc
 
 
 @built
+@pytest.mark.parametrize("is_amd", [False, True])
+def test_large_fp32_layers_use_our_kernel_where_mkl_is_not_at_home(monkeypatch, is_amd):
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    monkeypatch.setattr(native, "cpu_supports", lambda name: is_amd)
+    assert dense.is_faster("cpu", torch.float32, 49155 * 1024) == is_amd
+    assert not dense.is_faster("cpu", torch.float32, 1024 * 1024)
+
+
+@built
 @pytest.mark.parametrize("has_bf16", [False, True])
 def test_dense_layers_use_our_kernel_where_onednn_emulates_bf16(monkeypatch, has_bf16):
     monkeypatch.setattr(dense.compat, "onednn_multiplies", lambda dtype: True)
