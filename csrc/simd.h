@@ -106,9 +106,17 @@ SHARDWISE_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
-// If either is NaN, these give b.
+// If either is NaN, these give b. Beside a constant, GCC makes two instructions of the plain form.
+#if defined(SHARDWISE_AVX512)
+SHARDWISE_INLINE Vec max(Vec a, Vec b) { return _mm512_max_ps(a, b); }
+SHARDWISE_INLINE Vec min(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+#elif defined(SHARDWISE_AVX2)
+SHARDWISE_INLINE Vec max(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+SHARDWISE_INLINE Vec min(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+#else
 SHARDWISE_INLINE Vec max(Vec a, Vec b) { return a > b ? a : b; }
 SHARDWISE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
+#endif
 
 SHARDWISE_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffffu); }
 

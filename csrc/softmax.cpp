@@ -1,7 +1,8 @@
 // Scale, mask and softmax, and its gradient. ops/softmax/reference.py defines the results.
 //
 // A row is read from memory once and written once; the passes between run in the cache. While a
-// row is being computed the next is prefetched, so that arithmetic and memory overlap.
+// row is being computed the next is prefetched and the last is written, so that arithmetic and
+// memory overlap.
 
 #include <cmath>
 #include <type_traits>
@@ -76,61 +77,89 @@ constexpr float kFineFit[] = {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.
                               0.693147004f};
 constexpr float kCoarseFit[] = {9.58285294e-3f, 5.59064262e-2f, 0.240240991f, 0.693124175f};
 
-// e^x in place, for x <= 0 or NaN. It is exactly 1 at 0 and exactly 0 below -87.7. This loop bounds
-// the forward pass, so it does without the general exp's range, and interleaves its vectors.
-template <size_t kTerms>
-SHARDWISE_INLINE void exp_nonpositive(Vec (&x)[kSlots], const float (&fit)[kTerms]) {
-  // x log2(e) = n + f. Adding kRounder leaves n + 127 in the low bits: the exponent field of 2^n,
-  // or of zero once n is -127.
-  constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
-  Vec shifted[kSlots], f[kSlots];
-  for (int s = 0; s < kSlots; ++s) x[s] = max(splat(-88.0f), x[s]);
-  for (int s = 0; s < kSlots; ++s) shifted[s] = fma(x[s], splat(kLog2E), splat(kRounder));
-  for (int s = 0; s < kSlots; ++s) f[s] = fma(x[s], splat(kLog2E), kRounder - shifted[s]);
-  for (int s = 0; s < kSlots; ++s) x[s] = splat(fit[0]);
-  for (size_t term = 1; term <= kTerms; ++term) {
-    for (int s = 0; s < kSlots; ++s) x[s] = fma(x[s], f[s], splat(term < kTerms ? fit[term] : 1));
+// e^x as 2^n 2^f, for x <= 0 or NaN. It is exactly 1 at 0 and exactly 0 below -87.7. This bounds
+// the forward pass, so it does without the general exp's range.
+struct Exponential {
+  Vec power, f;
+
+  Exponential() = default;
+  SHARDWISE_INLINE explicit Exponential(Vec x) {
+    // x log2(e) = n + f. Adding kRounder leaves n + 127 in the low bits: the exponent field of 2^n,
+    // or of zero once n is -127.
+    constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
+    x = max(splat(-88.0f), x);
+    const Vec shifted = fma(x, splat(kLog2E), splat(kRounder));
+    power = Vec(Bits(shifted) << 23);
+    f = fma(x, splat(kLog2E), kRounder - shifted);
   }
-  for (int s = 0; s < kSlots; ++s) x[s] *= Vec(Bits(shifted[s]) << 23);
-}
+
+  template <size_t kTerms>
+  SHARDWISE_INLINE Vec value(const float (&fit)[kTerms]) const {
+    Vec series = splat(fit[0]);
+    for (size_t term = 1; term < kTerms; ++term) series = fma(series, f, splat(fit[term]));
+    return fma(series, f, splat(1)) * power;
+  }
+};
+
+// A row whose weights are known but not yet written.
+template <class T>
+struct Unwritten {
+  RowWriter<T> writer;
+  const float* terms = nullptr;
+  float inverse = 0;
+
+  SHARDWISE_INLINE Vec operator()(int64_t i, int64_t, int) const {
+    return load(terms + i) * inverse;
+  }
+};
 
 // Turns each score into e^(score - top), and returns their sum. Memory would be idle meanwhile, so
-// this fetches the two rows that are needed next.
+// this writes the previous row, and fetches the two that are needed next.
 template <class T>
-float exponentiate(float* scores, int64_t size, float top, const T* next_x, const T* out) {
-  return sum_blocks(size, [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
+float exponentiate(float* scores, int64_t size, float top, const Unwritten<T> previous,
+                   const T* next_x, const T* out) {
+  const int64_t streamed = std::min(previous.writer.end_of_steps(), round_up(size, kStep));
+  const auto add = [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
+    // Each step starts the next one's exponentials, or it would wait on one long chain. What the
+    // last step starts is past the row, and is dropped.
+    Exponential started[kSlots];
+    for (int slot = 0; slot < kSlots; ++slot) {
+      started[slot] = Exponential(load(scores + begin + slot * kLanes) - top);
+    }
     for (int64_t i = begin; i < end; i += kStep) {
+      if (i < streamed) previous.writer.stream_step(i, previous);
       Vec terms[kSlots];
-      for (int slot = 0; slot < kSlots; ++slot) {
-        prefetch(next_x, i + slot * kLanes, slot);
-        prefetch(out, i + slot * kLanes, slot);
-        terms[slot] = load(scores + i + slot * kLanes) - top;
+      SHARDWISE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
+        const int64_t at = i + slot * kLanes;
+        prefetch(next_x, at, slot);
+        prefetch(out, at, slot);
+        terms[slot] = std::is_same_v<T, float> ? started[slot].value(kFineFit)
+                                               : started[slot].value(kCoarseFit);
+        started[slot] = Exponential(load(scores + at + kStep) - top);
+        store(scores + at, terms[slot]);
       }
-      if constexpr (std::is_same_v<T, float>) {
-        exp_nonpositive(terms, kFineFit);
-      } else {
-        exp_nonpositive(terms, kCoarseFit);
-      }
-      for (int slot = 0; slot < kSlots; ++slot) store(scores + i + slot * kLanes, terms[slot]);
       sums[0] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
     }
-  });
+  };
+  const float sum = sum_blocks(size, add);
+  previous.writer.write(previous, streamed);
+  return sum;
 }
 
 template <class T, class Mask>
-Status forward(const Problem& problem, const Strided& x, const Strided& mask, const float* sink,
-               T* out, float* sink_weight, int64_t threads) {
-  const float scale = static_cast<float>(problem.scale);
-  return for_rows(problem, threads, [&](Row row, const Row& next, const Buffers& buffers) {
+void forward(const Rows& rows, const Strided& x, const Strided& mask, const float* sink, T* out,
+             float* sink_weight) {
+  const float scale = static_cast<float>(rows.problem.scale);
+  // The work buffers come first, because `exponentiate` reads a step past their end.
+  float *work = rows.buffer(0), *previous_work = rows.buffer(1);
+  float *const spare_x = rows.buffer(2), *const spare_mask = rows.buffer(3);
+  Unwritten<T> previous;
+  rows.each([&](Row row, const Row& next) {
     const Mask *mask_row = nullptr, *next_mask = next.start<Mask>(mask);
-    if constexpr (!std::is_same_v<Mask, NoMask>) {
-      mask_row = row.elements<Mask>(mask, buffers.first_spare);
-    }
+    if constexpr (!std::is_same_v<Mask, NoMask>) mask_row = row.elements<Mask>(mask, spare_mask);
     if constexpr (std::is_same_v<Mask, uint8_t>) mask_row = trim(row, mask_row);
-    const T* x_row = row.elements<T>(x, buffers.second_spare);
-    const T* next_x = next.start<T>(x);
-    const RowWriter<T> writer(problem, row, out);
-    float* work = buffers.work;
+    const T *x_row = row.elements<T>(x, spare_x), *next_x = next.start<T>(x);
+    const RowWriter<T> writer(rows.problem, row, out);
     const auto score_row = [&] {
       return write_scores(x_row, mask_row, next_mask, scale, row.size(), work);
     };
@@ -140,21 +169,22 @@ Status forward(const Problem& problem, const Strided& x, const Strided& mask, co
     if (top == -kInfinity) top = 0;
     const float sink_term = sink ? std::exp(sink_logit - top) : 0;
     const float sum =
-        sink_term + exponentiate(work, row.size(), top, next_x, writer.wanted(next_x));
+        sink_term + exponentiate(work, row.size(), top, previous, next_x, writer.wanted(next_x));
     const float inverse = sum == 0 ? 0 : 1 / sum;
     if (sink) sink_weight[row.index] = sink_logit == -kInfinity ? 0 : sink_term * inverse;
 
+    previous = {writer, work, inverse};
     if (std::isnan(sum)) {
       // Hidden keys keep their zero, and only the scores tell which those are.
       score_row();
-      writer.write([=](int64_t i, int64_t, int) {
-        return load(work + i) == -kInfinity ? Vec{} : splat(kNaN);
-      });
-    } else {
-      writer.write([=](int64_t i, int64_t, int)
-                       SHARDWISE_INLINE_LAMBDA { return load(work + i) * inverse; });
+      for (int64_t i = 0; i < row.size(); i += kLanes) {
+        store(work + i, load(work + i) == -kInfinity ? Vec{} : splat(kNaN));
+      }
+      previous.inverse = 1;
     }
+    std::swap(work, previous_work);
   });
+  previous.writer.write(previous);
 }
 
 // Writes one row of the gradient. Only kGuarded keeps an infinity or NaN from the zero weights;
@@ -187,16 +217,17 @@ bool backward_row(const T* grad, const T* out, const T* next_grad, const T* next
 }
 
 template <class T>
-Status backward(const Problem& problem, const Strided& grad, const Strided& out, T* grad_x,
-                float* row_dot, int64_t threads) {
-  const float scale = static_cast<float>(problem.scale);
-  return for_rows(problem, threads, [&](const Row& row, const Row& next, const Buffers& buffers) {
-    const T* grad_row = row.elements<T>(grad, buffers.first_spare);
-    const T* out_row = row.elements<T>(out, buffers.second_spare);
+void backward(const Rows& rows, const Strided& grad, const Strided& out, T* grad_x,
+              float* row_dot) {
+  const float scale = static_cast<float>(rows.problem.scale);
+  float *const spare_grad = rows.buffer(0), *const spare_out = rows.buffer(1);
+  rows.each([&](const Row& row, const Row& next) {
+    const T* grad_row = row.elements<T>(grad, spare_grad);
+    const T* out_row = row.elements<T>(out, spare_out);
     const auto attempt = [&](auto guarded) {
       return backward_row<decltype(guarded)::value>(
           grad_row, out_row, next.start<T>(grad), next.start<T>(out), scale, row.size(),
-          RowWriter<T>(problem, row, grad_x), row_dot[row.index]);
+          RowWriter<T>(rows.problem, row, grad_x), row_dot[row.index]);
     };
     if (!attempt(std::false_type{})) attempt(std::true_type{});
   });
@@ -211,8 +242,10 @@ SHARDWISE_EXPORT Status shardwise_softmax_forward(const Problem* problem, const 
   return with_dtype(problem->dtype, [&](auto element) {
     using T = decltype(element);
     const auto run = [&](auto mask_element) {
-      return forward<T, decltype(mask_element)>(*problem, *x, *mask, sink, static_cast<T*>(out),
-                                                sink_weight, threads);
+      using Mask = decltype(mask_element);
+      return for_rows(*problem, threads, [&](const Rows& rows) {
+        forward<T, Mask>(rows, *x, *mask, sink, static_cast<T*>(out), sink_weight);
+      });
     };
     if (mask_kind == kNoMask) return run(NoMask{});
     if (mask_kind == kByteMask) return run(uint8_t{});
@@ -225,7 +258,9 @@ SHARDWISE_EXPORT Status shardwise_softmax_backward(const Problem* problem, const
                                                    int64_t threads) {
   return with_dtype(problem->dtype, [&](auto element) {
     using T = decltype(element);
-    return backward(*problem, *grad, *out, static_cast<T*>(grad_x), row_dot, threads);
+    return for_rows(*problem, threads, [&](const Rows& rows) {
+      backward(rows, *grad, *out, static_cast<T*>(grad_x), row_dot);
+    });
   });
 }
 

@@ -164,6 +164,8 @@ SHARDWISE_INLINE void stream_pair(T* to, Vec first, Vec second) {
 template <class T>
 class RowWriter {
  public:
+  RowWriter() = default;  // Of no keys.
+
   RowWriter(const Problem& problem, const Row& row, T* result)
       : before_(row.begin),
         size_(row.size()),
@@ -175,9 +177,22 @@ class RowWriter {
   // What to prefetch before writing. A streamed row needs nothing, and gives `instead`.
   const T* wanted(const T* instead) const { return streams_ ? instead : visible_; }
 
-  // Writes value(offset, count, slot) where the row is visible, and zero elsewhere.
+  // The visible keys before this one can be streamed a step at a time, between other work.
+  int64_t end_of_steps() const { return streams_ ? size_ / kStep * kStep : 0; }
+
   template <class Value>
-  SHARDWISE_INLINE void write(const Value& value) const {
+  SHARDWISE_INLINE void stream_step(int64_t i, const Value& value) const {
+    const auto at = [&](int slot) SHARDWISE_INLINE_LAMBDA {
+      return value(i + slot * kLanes, kLanes, slot);
+    };
+    stream_pair(visible_ + i, at(0), at(1));
+    stream_pair(visible_ + i + 2 * kLanes, at(2), at(3));
+  }
+
+  // Writes value(offset, count, slot) where the row is visible, and zero elsewhere. The first
+  // `streamed` visible keys are done already.
+  template <class Value>
+  SHARDWISE_INLINE void write(const Value& value, int64_t streamed = 0) const {
     T* to = visible_;
     if (!streams_) {
       if (before_ > 0) std::memset(to - before_, 0, before_ * sizeof(T));
@@ -190,30 +205,43 @@ class RowWriter {
     const int64_t size = size_, end = size_ + after_;
     int64_t i = -before_;
     for (; i < 0; i += kLanes) stream(to + i, Vec{});
-    for (; i + kStep <= size; i += kStep) {
-      const auto at = [&](int slot) SHARDWISE_INLINE_LAMBDA {
-        return value(i + slot * kLanes, kLanes, slot);
-      };
-      stream_pair(to + i, at(0), at(1));
-      stream_pair(to + i + 2 * kLanes, at(2), at(3));
-    }
+    for (i = streamed; i + kStep <= size; i += kStep) stream_step(i, value);
     for (; i < size; i += kLanes)
       stream(to + i, first_lanes(value(i, size - i, 0), size - i, Vec{}));
     for (; i < end; i += kLanes) stream(to + i, Vec{});
   }
 
  private:
-  int64_t before_, size_, after_;
-  T* visible_;
-  bool streams_;
+  int64_t before_ = 0, size_ = 0, after_ = 0;
+  T* visible_ = nullptr;
+  bool streams_ = false;
 };
 
-// A thread's three buffers, each of one row of floats.
-struct Buffers {
-  float *work, *first_spare, *second_spare;
+// Consecutive rows, which one thread takes in order.
+struct Rows {
+  const Problem& problem;
+  int64_t begin, end;
+
+  // One of this thread's kBuffers buffers, each of one row of floats.
+  static constexpr int kBuffers = 4;
+  float* buffer(int number) const {
+    const int64_t width = round_up(problem.keys, kStep);
+    return static_cast<float*>(scratch(kBuffers * width * sizeof(float))) + number * width;
+  }
+
+  // Calls body(row, next_row) for every row.
+  template <class Body>
+  SHARDWISE_INLINE void each(const Body& body) const {
+    Row row(problem, begin);
+    for (int64_t index = begin + 1; index <= end; ++index) {
+      const Row next(problem, std::min(index, end - 1));
+      body(row, next);
+      row = next;
+    }
+  }
 };
 
-// Calls body(row, next_row, buffers) for every row.
+// Shares out the rows, and calls body(rows) for each share.
 template <class Body>
 Status for_rows(const Problem& problem, int64_t threads, const Body& body) {
   // Tasks are long, or two threads would fault in, and clear, the same huge page of the result.
@@ -221,19 +249,11 @@ Status for_rows(const Problem& problem, int64_t threads, const Body& body) {
   const int64_t rows = problem.batch * problem.heads * problem.queries;
   const int64_t rows_per_task =
       std::max(ceil_div(rows, kTasksPerThread * threads), ceil_div(kSmallestTask, problem.keys));
-  const int64_t tasks = ceil_div(rows, rows_per_task), width = round_up(problem.keys, kStep);
+  const int64_t tasks = ceil_div(rows, rows_per_task);
   return parallel_for(tasks, threads, [&](int64_t task) {
-    float* memory = static_cast<float*>(scratch(3 * width * sizeof(float)));
-    const Buffers buffers{memory, memory + width, memory + 2 * width};
     // Causal rows grow longer, and threads end together if the long ones go first.
     const int64_t begin = (tasks - 1 - task) * rows_per_task;
-    const int64_t end = std::min(begin + rows_per_task, rows);
-    Row row(problem, begin);
-    for (int64_t index = begin + 1; index <= end; ++index) {
-      const Row next(problem, std::min(index, end - 1));
-      body(row, next, buffers);
-      row = next;
-    }
+    body(Rows{problem, begin, std::min(begin + rows_per_task, rows)});
     finish_streams();
   });
 }

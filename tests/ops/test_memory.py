@@ -73,6 +73,14 @@ def test_idle_memory_is_bounded(monkeypatch):
     assert memory.idle_bytes() == 8 * MIB
 
 
+def test_idle_memory_beyond_a_reserve_is_offered_to_the_system(monkeypatch):
+    results, offered = [mebibytes(2) for _ in range(5)], []
+    monkeypatch.setattr(memory, "MOST_HELD", 4 * MIB)
+    monkeypatch.setattr(memory, "_advise", lambda block, advice: offered.append(advice))
+    del results
+    assert offered == ["MADV_FREE"] * 3
+
+
 def test_threads_never_share_a_block():
     def keeps_its_value(value):
         result = mebibytes(2).fill_(value)

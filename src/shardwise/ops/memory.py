@@ -19,6 +19,7 @@ from shardwise.ops import native
 
 SMALLEST = 16 << 20
 MOST_IDLE = 512 << 20
+MOST_HELD = 128 << 20  # The system may take idle pages beyond these. Offering them takes time.
 _MOST_IDLE_BLOCKS = 8  # Enough for an experts layer, forward and backward.
 _HUGE_PAGE = 2 << 20
 
@@ -72,7 +73,8 @@ def _take(size: int) -> mmap.mmap:
 
 
 def _give_back(block: mmap.mmap) -> None:
-    _advise(block, "MADV_FREE")  # The system may take the pages if it runs short.
+    if idle_bytes() + len(block) > MOST_HELD:
+        _advise(block, "MADV_FREE")
     _idle.append(block)
     release(keep=MOST_IDLE)
 

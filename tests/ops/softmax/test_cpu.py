@@ -47,6 +47,18 @@ def test_large_results_are_written_whole(every_isa, every_result_is_large, dtype
         assert_matches_oracle(cpu, grad, x, sink=torch.randn(2), **options)
 
 
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_a_nan_reaches_only_the_visible_keys_of_its_row(every_isa, every_result_is_large, dtype):
+    torch.manual_seed(0)
+    x, hidden = torch.randn(6, 160).to(dtype), torch.rand(6, 160) < 0.3
+    hidden[:, 0] = False
+    expected = cpu(x, hidden)
+    spoiled = [1, 2, 5]
+    x[spoiled, 0] = torch.nan
+    expected[spoiled] = torch.where(hidden[spoiled], 0, torch.nan).to(dtype)
+    torch.testing.assert_close(cpu(x, hidden), expected, rtol=0, atol=0, equal_nan=True)
+
+
 def test_hidden_regions_are_not_read(every_isa):
     """The pages on both sides of the visible keys are unreadable, so a read would crash."""
     page, keys = mmap.PAGESIZE, mmap.PAGESIZE // 4
