@@ -102,7 +102,8 @@ class LoraLinear(Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         low_rank = linear(input, self.weight_lora_a) * self.lora_scale
-        return super().forward(input) + linear(low_rank, self.weight_lora_b)
+        # B's gradient is computed in B's layout, and matmuls with short output rows are slow.
+        return super().forward(input) + linear(low_rank, self.weight_lora_b.T.contiguous().T)
 
 
 def _activation(experts: nn.Module) -> str:

@@ -5,6 +5,7 @@ Only the pre-activation is kept for the backward pass. The routing weight's grad
 """
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
@@ -35,6 +36,27 @@ class _Rows(NamedTuple):
     rows: Tensor | None = None
 
 
+class _Applied:
+    """A projection of some inputs. Their low-rank form is computed once, if it is needed."""
+
+    def __init__(self, steps: Steps, inputs: _Rows, projection: Projection, bounds: Tensor) -> None:
+        self.inputs = inputs
+        self._steps, self._projection, self._bounds = steps, projection, bounds
+
+    @cached_property
+    def low_rank(self) -> _Rows:
+        _, a, _, scale = self._projection
+        assert a is not None
+        return _Rows(self._steps.gmm(*self.inputs, a.mT, self._bounds).mul_(scale))
+
+    def outputs(self) -> Tensor:
+        weight, _, b, _ = self._projection
+        out = self._steps.gmm(*self.inputs, weight.mT, self._bounds)
+        if b is None:
+            return out
+        return self._steps.gmm(*self.low_rank, b.mT, self._bounds, add_to=out)
+
+
 def forward(
     steps: Steps,
     x: Tensor,
@@ -46,9 +68,9 @@ def forward(
 ) -> tuple[Tensor, Tensor]:
     """The output [T, H] and the pre-activation [S, 2F]."""
     bounds = routing.bounds
-    preactivation = _project(steps, _Rows(x, routing.tokens), gate_up, bounds)
+    preactivation = _Applied(steps, _Rows(x, routing.tokens), gate_up, bounds).outputs()
     hidden = steps.gate(preactivation, bounds, activation)
-    outputs = _project(steps, _Rows(hidden), down, bounds)
+    outputs = _Applied(steps, _Rows(hidden), down, bounds).outputs()
     return steps.combine(outputs, routing.rows, _widened(weights, x)), preactivation
 
 
@@ -66,27 +88,27 @@ def backward(
 ) -> list[Tensor | None]:
     """Those that `needs` asks for of the gradients of x, weights, gate_up's three and down's."""
     bounds = routing.bounds
-    grad_outputs = _Rows(grad, routing.tokens)
+    down_back = _Applied(steps, _Rows(grad, routing.tokens), down.transposed(), bounds)
     hidden, grad_preactivation, grad_row_weights = steps.gate_backward(
-        _project(steps, grad_outputs, down.transposed(), bounds),
+        down_back.outputs(),
         preactivation,
         _widened(weights, x).view(-1)[routing.slots],
         bounds,
         activation,
     )
+    gate_up_back = _Applied(steps, _Rows(grad_preactivation), gate_up.transposed(), bounds)
     grad_x = grad_weights = None
     if needs[0]:
-        grad_rows = _project(steps, _Rows(grad_preactivation), gate_up.transposed(), bounds)
-        grad_x = steps.combine(grad_rows, routing.rows, None)
-        del grad_rows
+        grad_x = steps.combine(gate_up_back.outputs(), routing.rows, None)
     if needs[1]:
         grad_weights = grad_row_weights[routing.rows].where(routing.rows >= 0, 0).to(weights.dtype)
-    inputs = _Rows(x, routing.tokens)
+    gate_up_forth = _Applied(steps, _Rows(x, routing.tokens), gate_up, bounds)
+    down_forth = _Applied(steps, _Rows(hidden), down, bounds)
     return [
         grad_x,
         grad_weights,
-        *_gradients(steps, _Rows(grad_preactivation), inputs, gate_up, bounds, needs[2:5]),
-        *_gradients(steps, grad_outputs, _Rows(hidden), down, bounds, needs[5:]),
+        *_gradients(steps, gate_up_back, gate_up_forth, bounds, needs[2:5]),
+        *_gradients(steps, down_back, down_forth, bounds, needs[5:]),
     ]
 
 
@@ -94,35 +116,12 @@ def _widened(weights: Tensor, x: Tensor) -> Tensor:
     return weights.to(torch.promote_types(x.dtype, torch.float32)).contiguous()
 
 
-def _project(steps: Steps, inputs: _Rows, projection: Projection, bounds: Tensor) -> Tensor:
-    out = steps.gmm(*inputs, projection.weight.mT, bounds)
-    if projection.b is None:
-        return out
-    low_rank = _low_rank(steps, inputs, projection, bounds)
-    return steps.gmm(*low_rank, projection.b.mT, bounds, add_to=out)
-
-
-def _low_rank(steps: Steps, inputs: _Rows, projection: Projection, bounds: Tensor) -> _Rows:
-    assert projection.a is not None
-    return _Rows(steps.gmm(*inputs, projection.a.mT, bounds).mul_(projection.scale))
-
-
 def _gradients(
-    steps: Steps,
-    grad: _Rows,
-    inputs: _Rows,
-    projection: Projection,
-    bounds: Tensor,
-    needs: Sequence[bool],
+    steps: Steps, back: _Applied, forth: _Applied, bounds: Tensor, needs: Sequence[bool]
 ) -> list[Tensor | None]:
-    """The gradients of the projection's weight, a and b."""
-    grad_weight = grad_a = grad_b = None
-    if needs[0]:
-        grad_weight = steps.tgmm(*grad, *inputs, bounds)
-    if needs[1]:
-        grad_a = steps.tgmm(
-            *_low_rank(steps, grad, projection.transposed(), bounds), *inputs, bounds
-        )
-    if needs[2]:
-        grad_b = steps.tgmm(*grad, *_low_rank(steps, inputs, projection, bounds), bounds)
-    return [grad_weight, grad_a, grad_b]
+    """The gradients of a projection's weight, a and b. `back` is its transpose on the gradient."""
+    return [
+        steps.tgmm(*back.inputs, *forth.inputs, bounds) if needs[0] else None,
+        steps.tgmm(*back.low_rank, *forth.inputs, bounds) if needs[1] else None,
+        steps.tgmm(*back.inputs, *forth.low_rank, bounds) if needs[2] else None,
+    ]
