@@ -89,6 +89,16 @@ def test_lora_on_the_experts_alone_with_a_stage_that_trains_nothing(shop, layout
     assert_same_weights(out, shop.baseline(model, **options))
 
 
+def test_documents_that_are_attended_in_blocks_with_a_rank_that_has_no_heads(shop, tmp_path):
+    data = tmp_path / "long.jsonl"
+    data.write_text("".join(f'{{"text": "{"abc de " * count}"}}\n' for count in (38, 41, 44)))
+    model = shop.model(DENSE)
+    options = {"data": (str(data),), "seq_len": 320, "batch": 2, "steps": 2, "eps": 1e-4}
+    out = shop.train(model, **options, tp=4, sequence_parallel=True)
+    assert_same_trajectory(out, shop.baseline(model, **options))
+    assert_same_weights(out, shop.baseline(model, **options))
+
+
 def test_fresh_weights_do_not_depend_on_the_layout(shop):
     config = f"{shop.model('mixtral')}/config.json"
     out = shop.train(config, steps=2, eps=1e-4, dp=2, tp=2, ep=2)

@@ -37,6 +37,15 @@ def summed_loss(stage, batch):
     return stage(torch.zeros(1), number=torch.tensor([0]))
 
 
+def assert_equals_transformers(stage, model, batch):
+    loss = summed_loss(stage, batch) / (batch.labels >= 0).sum()
+    expected = mean_loss(model, documents_of(batch))
+    torch.testing.assert_close(loss, expected)
+    (loss + expected).backward()
+    ours, theirs = ({n: p.grad for n, p in each.named_parameters()} for each in (stage, model))
+    torch.testing.assert_close(ours, theirs)
+
+
 def test_changing_one_document_leaves_the_others_logits_unchanged():
     stage, batch, logits = stage_of(tiny_model("mixtral"), 24), row_of([7, 6, 8], padding=3), []
     stage.model.norm.register_forward_hook(lambda _, __, out: logits.append(stage.lm_head(out)[0]))
@@ -64,14 +73,15 @@ def test_where_torchs_matmul_is_slow_no_layer_uses_it(monkeypatch):
 @pytest.mark.parametrize("window", [1, 3, 4, 9])
 def test_a_sliding_window_in_blocks_equals_transformers(monkeypatch, kernel, window):
     monkeypatch.setattr(attention, "_WINDOW_BLOCK", 4)
-    monkeypatch.setattr(attention, "_band", attention._band.__wrapped__)
     model, batch = tiny_model("mistral", sliding_window=window), row_of([14, 14, 3, 9], padding=40)
-    stage = stage_of(model, 80, attention=kernel)
-    loss, expected = summed_loss(stage, batch) / 36, mean_loss(model, documents_of(batch))
-    torch.testing.assert_close(loss, expected)
-    (loss + expected).backward()
-    ours, theirs = ({n: p.grad for n, p in each.named_parameters()} for each in (stage, model))
-    torch.testing.assert_close(ours, theirs)
+    assert_equals_transformers(stage_of(model, 80, attention=kernel), model, batch)
+
+
+@pytest.mark.parametrize("kernel", ["sdpa", "shardwise"])
+@pytest.mark.parametrize("window", [None, 100, 300, 5000])
+def test_documents_that_a_cpu_takes_in_blocks_equal_transformers(kernel, window):
+    model, batch = tiny_model("mistral", sliding_window=window), row_of([257, 257, 767, 255])
+    assert_equals_transformers(stage_of(model, 1536, attention=kernel), model, batch)
 
 
 class Allocations(TorchDispatchMode):

@@ -18,6 +18,8 @@ from shardwise.train.micro_batch import MicroBatch
 
 # Queries taken at once under a sliding window. The mask is this tall.
 _WINDOW_BLOCK = 512
+# torch's CPU kernel skips hidden keys only 512 at a time, so at these lengths short blocks pay.
+_CPU_BLOCK, _CPU_BLOCKED_LENGTHS = 128, range(256, 768)
 
 Attend = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, float, int | None], torch.Tensor]
 
@@ -70,10 +72,15 @@ def _in_blocks(
     scale: float,
     window: int | None,
 ) -> torch.Tensor:
-    if window is None or window >= query.shape[2]:
+    length, height = query.shape[2], _WINDOW_BLOCK
+    if query.is_cpu and length in _CPU_BLOCKED_LENGTHS:
+        # A window that hides nothing, the same for all these lengths so that they share a mask.
+        widest = _CPU_BLOCKED_LENGTHS.stop
+        window, height = min(window or widest, widest), _CPU_BLOCK
+    elif window is None or window >= length:
         return attend(query, key, value, scale, None)
     outputs, start = [], 0
-    for block in query.split(_WINDOW_BLOCK, dim=2):
+    for block in query.split(height, dim=2):
         seen = slice(max(start - window + 1, 0), start + block.shape[2])
         outputs.append(attend(block, key[:, :, seen], value[:, :, seen], scale, window))
         start += block.shape[2]
@@ -86,7 +93,8 @@ def _fused(
     mask = None
     if window is not None:
         queries, keys = query.shape[2], key.shape[2]
-        mask = _band(window, query.dtype, query.device)[-queries:, -keys:]
+        height = _CPU_BLOCK if queries <= _CPU_BLOCK else _WINDOW_BLOCK
+        mask = _band(height, window, query.dtype, query.device)[-queries:, -keys:]
     # On CUDA only flash attention takes grouped queries; torch would fall back to S x S scores.
     if query.is_cuda and (mask is not None or query.dtype == torch.float32):
         key, value = _repeated(key, query), _repeated(value, query)
@@ -110,8 +118,8 @@ def _repeated(x: torch.Tensor, query: torch.Tensor) -> torch.Tensor:
 
 
 @functools.lru_cache(maxsize=4)
-def _band(window: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+def _band(height: int, window: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """The additive mask of a whole block. Any other block's is its bottom right corner."""
-    visible = torch.ones(_WINDOW_BLOCK, _WINDOW_BLOCK + window - 1, dtype=torch.bool, device=device)
+    visible = torch.ones(height, height + window - 1, dtype=torch.bool, device=device)
     visible = visible.triu().tril(window - 1)
     return torch.zeros_like(visible, dtype=dtype).masked_fill(~visible, -torch.inf)
