@@ -201,6 +201,19 @@ def test_changed_arguments_win_over_the_carried_config(convert, llama):
     assert (config.rope_parameters["rope_theta"], config.initializer_range) == (777, 0.1)
 
 
+@pytest.mark.parametrize(("base", "theta"), [(None, 777), (10000, 777), (777, 10000), (777, 777)])
+def test_a_forks_name_for_the_rotary_base(convert, llama, base, theta):
+    source = set_args(convert(llama, to="megatron"), rotary_base=base, rope_theta=theta)
+    for start in (source, convert(source, to="megatron", tp=2)):
+        assert strictly_loaded(convert(start, to="hf")).config.rope_parameters["rope_theta"] == 777
+
+
+def test_two_rotary_bases_cannot_be_exported(convert, llama):
+    source = set_args(convert(llama, to="megatron"), rotary_base=777, rope_theta=888)
+    with pytest.raises(sw.UsageError, match="rotary_base=777, rope_theta=888"):
+        convert(source, to="hf")
+
+
 @pytest.mark.parametrize("version", [0, 1.0, 3.0])
 def test_models_from_before_megatron_core(tmp_path, convert, version):
     model = LegacyNemo(tp=2, pp=2, megatron_legacy=version == 0, bias=True)

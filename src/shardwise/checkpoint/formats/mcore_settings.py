@@ -40,13 +40,14 @@ _NEUTRAL_ROUTER = {
     "moe_router_topk_scaling_factor": 1,
     "moe_apply_probs_on_input": False,
 }
+_ROTARY_BASE = 10000.0
 _SPELLINGS = {
     "head_size": ("kv_channels",),
     "kv_heads": ("num_query_groups",),
     "qk_norm": ("qk_layernorm",),
     "norm": ("normalization",),
     "learned_positions": ("position_embedding_type",),
-    "rope_theta": ("rotary_base",),
+    "rope_theta": ("rotary_base", "rope_theta"),
     "rope_interleaved": ("rotary_interleaved",),
     "window": ("window_size",),
     "renormalize": ("moe_router_pre_softmax",),
@@ -83,12 +84,14 @@ def read_common(
         "positions": settings.size(settings.first("max_position_embeddings", "encoder_seq_length")),
         "qk_norm": "each head" if settings.flag("qk_layernorm") else None,
         "learned_positions": position_type == "learned_absolute",
-        "rope_theta": settings.number("rotary_base", 10000),
+        "rope_theta": _rotary_bases(settings)[0],
         "rope_interleaved": settings.flag("rotary_interleaved") and bool(own["rope_fraction"]),
         "window": _window(settings),
         **own,
     }
     peculiar += settings.unusual(_NEUTRAL)
+    if len(set(_rotary_bases(settings))) > 1:
+        peculiar += (settings.quote(*_SPELLINGS["rope_theta"]),)
     if position_type not in ("learned_absolute", "rope"):
         peculiar += (f"position_embedding_type={position_type!r}",)
     if fields["experts"]:
@@ -98,6 +101,12 @@ def read_common(
             peculiar += (settings.quote("moe_router_load_balancing_type"),)
     spelled = {name: settings.quote(*keys) for name, keys in {**_SPELLINGS, **spellings}.items()}
     return Architecture(**fields, peculiar=peculiar, spelled=spelled).check(settings.label)
+
+
+def _rotary_bases(settings: Settings) -> list[float]:
+    """Forks such as Megatron-DeepSpeed say rope_theta, and may leave the other at its default."""
+    given = (settings.number(key, _ROTARY_BASE) for key in _SPELLINGS["rope_theta"])
+    return [base for base in given if base != _ROTARY_BASE] or [_ROTARY_BASE]
 
 
 def _window(settings: Settings) -> int:
