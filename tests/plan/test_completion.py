@@ -165,3 +165,12 @@ def test_a_plain_module_trains_on_its_table_with_one_all_reduce_a_block_each_way
 def test_bad_marks(marks, message):
     with pytest.raises(UsageError, match=message):
         sw.complete_table(mlp(), TP, torch.ones(3, 4), **marks)
+
+
+def test_a_tied_weight_takes_two_marks_only_if_they_agree():
+    model, x = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), torch.ones(3, 4)
+    model[1].weight = model[0].weight
+    table = sw.complete_table(model, TP, x, parameters={"0": Shard(1), "1": [Shard(-1)]})
+    assert table["0.weight"] == table["1.weight"] == [Shard(1)]
+    with pytest.raises(UsageError, match=r"0\.weight and 1\.weight are one tied parameter"):
+        sw.complete_table(model, TP, x, parameters={"0": Shard(0), "1": Shard(1)})

@@ -45,7 +45,7 @@ def complete_table(
     graph = _Graph(module, args, dict(kwargs or {}))
     # Weights go first, as at run time: a mark on an activation fills only what they leave open.
     for marks in (
-        _parameter_marks(graph, parameters or {}),
+        _parameter_marks(graph, parameters or {}, mesh),
         [*_marks("input", graph.inputs, inputs), *_marks("output", graph.outputs, outputs)],
     ):
         for label, value, mark in marks:
@@ -193,7 +193,9 @@ def _rule_of(func: Any, args: Any, kwargs: Any) -> Rule | None:
         return None
 
 
-def _parameter_marks(graph: _Graph, marks: Mapping[str, Mark]) -> list[tuple[str, _Value, Mark]]:
+def _parameter_marks(
+    graph: _Graph, marks: Mapping[str, Mark], mesh: Mesh
+) -> list[tuple[str, _Value, Mark]]:
     """The name of a module stands for its weight."""
     names, table = list(graph.parameters), {}
     for pattern, mark in marks.items():
@@ -205,7 +207,17 @@ def _parameter_marks(graph: _Graph, marks: Mapping[str, Mark]) -> list[tuple[str
             )
         table[found] = mark
     marked = ((name, value, lookup(table, name)) for name, value in graph.parameters.items())
-    return [(name, value, mark) for name, value, mark in marked if mark is not None]
+    found_marks = [(name, value, mark) for name, value, mark in marked if mark is not None]
+    first: dict[_Value, tuple[str, tuple[Placement, ...]]] = {}
+    for name, value, mark in found_marks:
+        placements = _checked(name, value, mark, mesh)
+        twin, twin_placements = first.setdefault(value, (name, placements))
+        if twin_placements != placements:
+            raise UsageError(
+                f"{twin} and {name} are one tied parameter, but are marked "
+                f"{list(twin_placements)} and {list(placements)}. Mark only one of them."
+            )
+    return found_marks
 
 
 def _marks(
