@@ -107,6 +107,14 @@ def marked_parameters_train_with_torchs_optimizer():
     assert_close(list(marked.parameters()), [p.data for p in model.parameters()])
 
 
+def zeroing_a_gradient_that_has_a_graph():
+    _, x = pair(5, 4, placement=Shard(0))
+    with warnings.catch_warnings(action="ignore"):  # of the reference cycle
+        x.pow(3).sum().backward(create_graph=True)
+    torch.optim.SGD([x]).zero_grad(set_to_none=False)
+    assert x.grad.grad_fn is None and not x.grad.full().any()
+
+
 def recomputation_repeats_the_forward_pass():
     full, x = pair(5, 4, placement=Shard(0))
     frozen = sw.shard_tensor(torch.randn(5, 4), MESH, [Shard(0)])
@@ -270,6 +278,7 @@ def a_rule_for_one_of_torchs_functions():
         a_declared_function_cannot_pass_off_a_part_as_the_whole,
         local_gradients_may_be_terms,
         marked_parameters_train_with_torchs_optimizer,
+        zeroing_a_gradient_that_has_a_graph,
         recomputation_repeats_the_forward_pass,
         dispatch_modes_see_local_parts,
         printing_and_saving,

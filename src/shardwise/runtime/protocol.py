@@ -66,7 +66,6 @@ _ABOUT_LOCAL_MEMORY = """
 
 
 @_handles(*_PROPERTIES, *spellings(_ALIKE_ON_EVERY_RANK), *spellings(_ABOUT_LOCAL_MEMORY))
-@_handles(Tensor.detach_, torch.detach_)
 def _locally(op: Op, /, *args: Any, **kwargs: Any) -> Any:
     with as_local_tensors():
         return op(*args, **kwargs)
@@ -269,6 +268,16 @@ def _get_grad(op: Op, x: ShardedTensor) -> Tensor | None:
     grad = _from_autograd(stored, x._sharding)
     grad._stored_grad = stored
     return grad
+
+
+@_handles(Tensor.detach_, torch.detach_)
+def _detach_in_place(op: Op, input: ShardedTensor) -> Tensor:
+    """`x.grad` only shows what autograd stores, which is what `zero_grad` means to detach."""
+    stored = input._stored_grad
+    if stored is None:
+        return _locally(op, input)
+    _locally(op, stored)
+    return input.detach()
 
 
 @_handles(_accessors("grad")[1], _accessors("_grad")[1])
