@@ -1,6 +1,7 @@
 """`parallelize` with data and expert parallelism, and the tools of a user's own training loop."""
 
 import copy
+import warnings
 
 import peft
 import pytest
@@ -89,6 +90,23 @@ def early_optimizer(axes, options):
 @pytest.mark.parametrize(("axes", "options"), [({"dp": 2}, {}), ({"tp": 2}, {"ep": 2})])
 def test_an_optimizer_made_too_early_is_refused(axes, options):
     run(2, early_optimizer, axes, options)
+
+
+def optimizers_that_need_whole_tensors(axes, options):
+    model, ids = tiny_model("mixtral"), torch.randint(3, 101, (2, 7))
+    sw.parallelize(model, sw.Mesh(**axes), **options)
+    model(ids, labels=ids).loss.backward()
+    experts, norm = model.model.layers[0].mlp.experts, model.model.norm
+    with pytest.warns(RuntimeWarning, match="Adafactor .* shard of model.layers.0.mlp.experts"):
+        torch.optim.Adafactor(experts.parameters()).step()
+    with warnings.catch_warnings(action="error"):
+        torch.optim.Adafactor(norm.parameters()).step()
+        torch.optim.AdamW(model.parameters()).step()
+
+
+@pytest.mark.parametrize("options", [{}, {"ep": 2}])
+def test_an_optimizer_that_needs_whole_tensors_warns_on_shards(options):
+    run(2, optimizers_that_need_whole_tensors, {"tp": 2}, options)
 
 
 def tied_router(recompute):

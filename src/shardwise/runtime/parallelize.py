@@ -13,6 +13,7 @@ from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate
 from shardwise.runtime.data_parallel import shard_over_data
 from shardwise.runtime.experts import expert_mesh, shard_experts
 from shardwise.runtime.groups import current_rank
+from shardwise.runtime.optimizers import watch_optimizers
 from shardwise.runtime.state import mesh_of, record_layouts
 from shardwise.runtime.tensor_parallel import apply_tensor_parallel
 
@@ -84,6 +85,7 @@ def parallelize(
     )
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = _Replaced
+    watch_optimizers(model)
     for module in model.modules():
         if mesh.size > 1 and hasattr(module, "save_pretrained"):
             vars(module)["save_pretrained"] = _refuse_to_save_shards

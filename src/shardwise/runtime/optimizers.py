@@ -1,0 +1,43 @@
+"""Warns when an optimizer that needs whole tensors steps on a parallel model's plain shards."""
+
+import functools
+import re
+import warnings
+from typing import Any
+
+from torch import nn
+from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from shardwise.layout import Replicate
+from shardwise.runtime.state import holdings
+
+# By class name, because several libraries have their own of each.
+_NOT_ELEMENTWISE = re.compile("(?i)adafactor|galore|lamb(?!da)|^lars|lbfgs|muon|shampoo|soap")
+_split_names = WeakTensorKeyDictionary()
+
+
+def watch_optimizers(model: nn.Module) -> None:
+    for held in holdings(model):
+        if set(held.layout.placements) != {Replicate()}:
+            _split_names[held.parameter] = held.name
+            _register_hook()
+
+
+@functools.cache
+def _register_hook() -> None:
+    register_optimizer_step_pre_hook(_check_step)
+
+
+def _check_step(optimizer: Optimizer, *_: Any) -> None:
+    kind = type(optimizer).__name__
+    if not _NOT_ELEMENTWISE.search(kind):
+        return
+    parameters = (parameter for group in optimizer.param_groups for parameter in group["params"])
+    if name := next(filter(None, map(_split_names.get, parameters)), None):
+        warnings.warn(
+            f"{kind} combines a tensor's elements, but sees only this rank's shard of {name}, so "
+            "its steps differ from those of one device. Use an elementwise one, such as AdamW.",
+            RuntimeWarning,
+            stacklevel=3,
+        )
