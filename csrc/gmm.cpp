@@ -30,9 +30,15 @@ Kernel kernel_with(const Product& p) {
   if (p.b.transposed && (p.m <= most_dot_rows || p.n <= kMostDotColumns)) {
     return multiply_by_dots<Words>;
   }
-  return p.m <= kMostScaledRows ? multiply_by_scaling : multiply_tiled<Words>;
+  if (p.m <= kMostScaledRows) return multiply_by_scaling;
+  // Deep blocks reload the running sums least often. But weights whose lines run along n are read
+  // faster in wide blocks, which matters more the fewer rows use them.
+  if (p.a.transposed || p.b.transposed) return multiply_tiled<Words, kMostDepth>;
+  if (p.m > 8 * kTileRows) return multiply_tiled<Words, kMostDepth / 2>;
+  return multiply_tiled<Words, kMostDepth / 4>;
 }
 
+// Whatever decides the order of a sum is chosen here, before the product is cut.
 Kernel kernel_for(const Product& p) {
 #ifdef SHARDWISE_AVX512_BF16
   if (p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16) return kernel_with<PairWords>(p);

@@ -1,7 +1,7 @@
 // The innermost kernel: one tile of the output, summed in registers.
 #pragma once
 
-#include "pack.h"
+#include "blocks.h"
 
 namespace shardwise {
 
@@ -11,45 +11,9 @@ constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
 constexpr int64_t kMostDepth = 512;  // In words. A tile's rows of a stay in the first cache.
-constexpr int64_t kMostColumns = 1024;
-// Rows a power of two apart would compete for a few cache sets.
 constexpr int64_t kStrideA = kMostDepth + 16;
-constexpr int64_t kStrideSums = kMostColumns + 16;
 
 constexpr int64_t kStepsPerFetch = 8;
-
-// Walks over a block in memory order, asking the cache for it.
-class Prefetcher {
- public:
-  // Spreads the block over `calls` calls of step().
-  Prefetcher(const Block& block, int64_t calls)
-      : matrix_(block.matrix),
-        lines_(block.length > 0 ? block.line_count : 0),
-        bytes_(block.length * matrix_.element_size()),
-        per_step_(ceil_div(lines_ * (bytes_ / kCacheLine + 1), std::max<int64_t>(calls, 1))) {}
-
-  SHARDWISE_INLINE void step() {
-    uintptr_t at = at_;
-    for (int64_t i = 0; i < per_step_; ++i, at += kCacheLine) {
-      if (at >= end_) {
-        if (line_ == lines_) {
-          per_step_ = 0;
-          break;
-        }
-        at = reinterpret_cast<uintptr_t>(matrix_.line<char>(line_++));
-        end_ = at + bytes_;
-        at -= at % kCacheLine;
-      }
-      __builtin_prefetch(reinterpret_cast<const void*>(at), 0, 2);
-    }
-    at_ = at;
-  }
-
- private:
-  Matrix matrix_;
-  int64_t lines_, bytes_, per_step_, line_ = 0;
-  uintptr_t at_ = 0, end_ = 0;
-};
 
 // A row of tiles: where its inputs are, and where its result goes. b is packed tile after tile.
 struct Strip {

@@ -1,7 +1,4 @@
 // The product of many rows: blocks are packed to fit the cache, and multiplied tile by tile.
-//
-// Weights are read once, from main memory. So while one block of b is multiplied, the tile kernel
-// fetches the next, a few cache lines at a time.
 #pragma once
 
 #include "tile.h"
@@ -15,8 +12,8 @@ constexpr int64_t kMostRows = 86 * kTileRows;
 template <class Words>
 class TiledProduct {
  public:
-  explicit TiledProduct(const Product& product) : p_(product) {
-    depth_ = round_up(even_piece(p_.k, most_depth() * Words::kPerWord), kLanes * Words::kPerWord);
+  TiledProduct(const Product& product, int64_t most_depth) : p_(product) {
+    depth_ = round_up(even_piece(p_.k, most_depth * Words::kPerWord), kLanes * Words::kPerWord);
     width_ = kBlockWords / std::max<int64_t>(words(depth_), 1) / kTileColumns * kTileColumns;
     const int64_t floats = kBlockWords + p_.m * (kStrideA + kStrideSums);
     b_ = static_cast<float*>(scratch(floats * sizeof(float)));
@@ -24,38 +21,13 @@ class TiledProduct {
     sums_ = {a_.at(p_.m, 0), kStrideSums};
   }
 
-  // `after` is the product that this thread will compute next, if any.
   void run(const Product* after) {
-    if (p_.addend.data) pack<FloatWords>({p_.addend, p_.m, p_.n}, sums_);
-    int64_t k = 0;
-    do {
-      pack<Words>({p_.a.from(0, k), p_.m, std::min(depth_, p_.k - k)}, a_);
-      for (int64_t column = 0; column < p_.n; column += width_) {
-        multiply_block(k, column, next_block(k, column, after));
-      }
-      k += depth_;
-    } while (k < p_.k);
+    const auto body = [&](int64_t k, int64_t j, const Block& next) { multiply_block(k, j, next); };
+    Blocking{depth_, width_}.walk<Words>(p_, after, a_, sums_, body);
   }
 
  private:
   static int64_t words(int64_t elements) { return ceil_div(elements, Words::kPerWord); }
-
-  // Deep blocks reload the running sums least often. But weights whose lines run along n are read
-  // faster in wide blocks, which matters more the fewer rows use them.
-  int64_t most_depth() const {
-    if (p_.a.transposed || p_.b.transposed) return kMostDepth;
-    return p_.m > 8 * kTileRows ? kMostDepth / 2 : kMostDepth / 4;
-  }
-
-  Block block_of_b(const Product& p, int64_t k, int64_t column, int64_t width) const {
-    return {p.b.from(k, column), std::min(depth_, p.k - k), std::min(width, p.n - column)};
-  }
-
-  Block next_block(int64_t k, int64_t column, const Product* after) const {
-    if (column + width_ < p_.n) return block_of_b(p_, k, column + width_, width_);
-    if (k + depth_ < p_.k) return block_of_b(p_, k + depth_, 0, width_);
-    return after ? block_of_b(*after, 0, 0, width_) : Block{p_.b, 0, 0};
-  }
 
   void multiply_block(int64_t k, int64_t first, const Block& next) {
     const int64_t depth = words(std::min(depth_, p_.k - k)), width = std::min(width_, p_.n - first);
@@ -63,7 +35,7 @@ class TiledProduct {
     // The first strip packs its whole tiles of b itself, unless they must be transposed.
     for (int64_t j = p_.b.transposed ? 0 : whole; j < width; j += kTileColumns) {
       const RowMajor tile = {b_ + j * depth, kTileColumns};
-      pack<Words, false>(block_of_b(p_, k, first + j, kTileColumns), tile);
+      pack<Words, false>(Blocking{depth_, kTileColumns}.of_b(p_, k, first + j), tile);
     }
     const int64_t tiles = ceil_div(p_.m, kTileRows) * ceil_div(width, kTileColumns);
     Prefetcher prefetcher(next, tiles * ceil_div(depth, kStepsPerFetch));
@@ -91,7 +63,8 @@ class TiledProduct {
                          k > 0 || p_.addend.data ? sums : nullptr,
                          (is_direct ? p_.out : sums_.matrix()).from(row, column)};
     if (row == 0 && !p_.b.transposed && columns >= kTileColumns) {
-      Words::template with_reader<false>(block_of_b(p_, k, column, columns), [&](auto reader) {
+      const Block block = Blocking{depth_, columns}.of_b(p_, k, column);
+      Words::template with_reader<false>(block, [&](auto reader) {
         multiply_strip<Words, kRows, kTileVectors>(strip, reader, prefetcher);
       });
     } else {
@@ -110,19 +83,11 @@ class TiledProduct {
   RowMajor a_, sums_;
 };
 
-template <class Words>
+template <class Words, int64_t kDepth>
 void multiply_tiled(const Product& p) {
-  const int64_t rows = round_up(even_piece(p.m, kMostRows), kTileRows);
-  const auto part = [&](int64_t i, int64_t j) {
-    return p.part(i, std::min(rows, p.m - i), j, std::min(kMostColumns, p.n - j));
-  };
-  for (int64_t i = 0; i < p.m; i += rows) {
-    for (int64_t j = 0; j < p.n; j += kMostColumns) {
-      const bool has_next = j + kMostColumns < p.n;
-      const Product next = part(i, has_next ? j + kMostColumns : 0);
-      TiledProduct<Words>(part(i, j)).run(has_next ? &next : nullptr);
-    }
-  }
+  for_parts(p, kMostRows, kTileRows, [](const Product& part, const Product* after) {
+    TiledProduct<Words>(part, kDepth).run(after);
+  });
 }
 
 }  // namespace shardwise

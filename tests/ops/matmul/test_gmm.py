@@ -1,5 +1,7 @@
 """Grouped matmul on every back end: against fp64, and on the faults that other kernels have had."""
 
+import itertools
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -125,6 +127,20 @@ def test_results_repeat_bit_for_bit(backend, set_threads, dtype):
         runs.append(differentiate(lambda *ts: backend.gmm(*ts, sizes), inputs, grad))
     for run in runs[1:]:
         assert all(map(torch.equal, run, runs[0]))
+
+
+@pytest.mark.parametrize("dtype", DTYPES[:2])
+def test_no_cut_among_the_threads_changes_a_sum(backend, set_threads, dtype):
+    if backend.name != "cpu":
+        pytest.skip("only the compiled kernels promise it")
+    for m, n, layout in itertools.product(
+        [3, 7, 20, 40, 60, 96, 600], [9, 33, 70, 300], ["contiguous", "transposed"]
+    ):
+        lhs, rhs, runs = random((m, 1100), dtype), random((1, 1100, n), dtype, layout), []
+        for threads in (1, 7):
+            set_threads(threads)
+            runs.append(backend.gmm(lhs, rhs, torch.tensor([m]), out_dtype=torch.float32))
+        assert torch.equal(*runs), (m, n, layout)
 
 
 @pytest.mark.parametrize("transpose", [False, True])
