@@ -4,236 +4,13 @@
 // row is being computed the next is prefetched and the last is written, so that arithmetic and
 // memory overlap.
 
-#include <cmath>
-#include <type_traits>
-
-#include "softmax_rows.h"
+#include "softmax/backward.h"
+#include "softmax/forward.h"
 
 namespace shardwise::softmax {
-namespace {
 
 // A mask is one of these, or else a DType. In step with ops/softmax/cpu.py.
 enum MaskKind : int64_t { kNoMask = -1, kByteMask = -2 };
-struct NoMask {};
-
-constexpr float kNaN = std::numeric_limits<float>::quiet_NaN();
-
-// Narrows the row past the keys that a mask hides at either end, as padding does.
-const uint8_t* trim(Row& row, const uint8_t* mask) {
-  const auto all_hidden = [](const uint8_t* bytes) {
-    constexpr uint64_t kOnes = 0x0101010101010101;
-    const uint64_t word = read<uint64_t>(bytes);
-    return ((word - kOnes) & ~word & (kOnes << 7)) == 0;  // No byte is zero.
-  };
-  const auto block_hidden = [&](const uint8_t* at) { return all_hidden(at) && all_hidden(at + 8); };
-  while (row.size() >= 16 && block_hidden(mask + row.size() - 16)) row.end -= 16;
-  for (; row.size() >= 16 && block_hidden(mask); mask += 16) row.begin += 16;
-  return mask;
-}
-
-template <class Bias>
-SHARDWISE_INLINE Vec masked(Vec score, const Bias* mask, int64_t count) {
-  const Vec bias = load(mask, count);
-  return bias == -kInfinity ? bias : score + bias;
-}
-
-SHARDWISE_INLINE Vec masked(Vec score, const uint8_t* mask, int64_t count) {
-  const Vec hidden = splat(-kInfinity);
-  if (count >= kLanes) {
-#if defined(SHARDWISE_AVX512)
-    return _mm512_mask_mov_ps(score, _mm_cmpneq_epi8_mask(read<__m128i>(mask), __m128i{}), hidden);
-#elif defined(SHARDWISE_AVX2)
-    const __m128i bytes = _mm_loadl_epi64(reinterpret_cast<const __m128i*>(mask));
-    return Ints(_mm256_cvtepu8_epi32(bytes)) == 0 ? score : hidden;
-#endif
-  }
-  return load(mask, count) == 0 ? score : hidden;
-}
-
-// Writes the scores, with -inf where hidden and up to the end of the last step. Returns the
-// largest that is not NaN.
-template <class T, class Mask>
-float write_scores(const T* x, const Mask* mask, const Mask* next_mask, float scale, int64_t size,
-                   float* scores) {
-  const Vec hidden = splat(-kInfinity);
-  Vec tops[kSlots] = {hidden, hidden, hidden, hidden};
-  for_vectors(0, size, [&](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-    Vec score = load(x + i, count) * scale;
-    if constexpr (!std::is_same_v<Mask, NoMask>) {
-      prefetch(next_mask, i, slot);
-      score = masked(score, mask + i, count);
-    }
-    score = first_lanes(score, count, hidden);
-    store(scores + i, score);
-    tops[slot] = max(score, tops[slot]);
-  });
-  for (int64_t i = round_up(size, kLanes); i % kStep != 0; i += kLanes) store(scores + i, hidden);
-  return reduce_max(max(max(tops[0], tops[1]), max(tops[2], tops[3])));
-}
-
-// Minimax fits of (2^f - 1) / f on [-1/2, 1/2], highest power first. They give 2^f to a relative
-// 1e-7 and 3e-6, which is far below the rounding of a 16-bit result.
-constexpr float kFineFit[] = {1.32647273e-3f, 9.67151299e-3f, 5.55073358e-2f, 0.240222424f,
-                              0.693147004f};
-constexpr float kCoarseFit[] = {9.58285294e-3f, 5.59064262e-2f, 0.240240991f, 0.693124175f};
-
-// e^x as 2^n 2^f, for x <= 0 or NaN. It is exactly 1 at 0 and exactly 0 below -87.7. This bounds
-// the forward pass, so it does without the general exp's range.
-struct Exponential {
-  Vec power, f;
-
-  Exponential() = default;
-  SHARDWISE_INLINE explicit Exponential(Vec x) {
-    // x log2(e) = n + f. Adding kRounder leaves n + 127 in the low bits: the exponent field of 2^n,
-    // or of zero once n is -127.
-    constexpr float kLog2E = 1.44269504f, kRounder = 0x1.8p23f + 127;
-    x = max(splat(-88.0f), x);
-    const Vec shifted = fma(x, splat(kLog2E), splat(kRounder));
-    power = Vec(Bits(shifted) << 23);
-    f = fma(x, splat(kLog2E), kRounder - shifted);
-  }
-
-  template <size_t kTerms>
-  SHARDWISE_INLINE Vec value(const float (&fit)[kTerms]) const {
-    Vec series = splat(fit[0]);
-    for (size_t term = 1; term < kTerms; ++term) series = fma(series, f, splat(fit[term]));
-    return fma(series, f, splat(1)) * power;
-  }
-};
-
-// A row whose weights are known but not yet written.
-template <class T>
-struct Unwritten {
-  RowWriter<T> writer;
-  const float* terms = nullptr;
-  float inverse = 0;
-
-  SHARDWISE_INLINE Vec operator()(int64_t i, int64_t, int) const {
-    return load(terms + i) * inverse;
-  }
-};
-
-// Turns each score into e^(score - top), and returns their sum. Memory would be idle meanwhile, so
-// this writes the previous row, and fetches the two that are needed next.
-template <class T>
-float exponentiate(float* scores, int64_t size, float top, const Unwritten<T> previous,
-                   const T* next_x, const T* out) {
-  const int64_t streamed = std::min(previous.writer.end_of_steps(), round_up(size, kStep));
-  const auto add = [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
-    // Each step starts the next one's exponentials, or it would wait on one long chain. What the
-    // last step starts is past the row, and is dropped.
-    Exponential started[kSlots];
-    for (int slot = 0; slot < kSlots; ++slot) {
-      started[slot] = Exponential(load(scores + begin + slot * kLanes) - top);
-    }
-    for (int64_t i = begin; i < end; i += kStep) {
-      if (i < streamed) previous.writer.stream_step(i, previous);
-      Vec terms[kSlots];
-      SHARDWISE_UNROLL for (int slot = 0; slot < kSlots; ++slot) {
-        const int64_t at = i + slot * kLanes;
-        prefetch(next_x, at, slot);
-        prefetch(out, at, slot);
-        terms[slot] = std::is_same_v<T, float> ? started[slot].value(kFineFit)
-                                               : started[slot].value(kCoarseFit);
-        started[slot] = Exponential(load(scores + at + kStep) - top);
-        store(scores + at, terms[slot]);
-      }
-      sums[0] += (terms[0] + terms[1]) + (terms[2] + terms[3]);
-    }
-  };
-  const float sum = sum_blocks(size, add);
-  previous.writer.write(previous, streamed);
-  return sum;
-}
-
-template <class T, class Mask>
-void forward(const Rows& rows, const Strided& x, const Strided& mask, const float* sink, T* out,
-             float* sink_weight) {
-  const float scale = static_cast<float>(rows.problem.scale);
-  // The work buffers come first, because `exponentiate` reads a step past their end.
-  float *work = rows.buffer(0), *previous_work = rows.buffer(1);
-  float *const spare_x = rows.buffer(2), *const spare_mask = rows.buffer(3);
-  Unwritten<T> previous;
-  rows.each([&](Row row, const Row& next) {
-    const Mask *mask_row = nullptr, *next_mask = next.start<Mask>(mask);
-    if constexpr (!std::is_same_v<Mask, NoMask>) mask_row = row.elements<Mask>(mask, spare_mask);
-    if constexpr (std::is_same_v<Mask, uint8_t>) mask_row = trim(row, mask_row);
-    const T *x_row = row.elements<T>(x, spare_x), *next_x = next.start<T>(x);
-    const RowWriter<T> writer(rows.problem, row, out);
-    const auto score_row = [&] {
-      return write_scores(x_row, mask_row, next_mask, scale, row.size(), work);
-    };
-
-    const float sink_logit = sink ? sink[row.head] : -kInfinity;
-    float top = std::max(score_row(), sink_logit);
-    if (top == -kInfinity) top = 0;
-    const float sink_term = sink ? std::exp(sink_logit - top) : 0;
-    const float sum =
-        sink_term + exponentiate(work, row.size(), top, previous, next_x, writer.wanted(next_x));
-    const float inverse = sum == 0 ? 0 : 1 / sum;
-    if (sink) sink_weight[row.index] = sink_logit == -kInfinity ? 0 : sink_term * inverse;
-
-    previous = {writer, work, inverse};
-    if (std::isnan(sum)) {
-      // Hidden keys keep their zero, and only the scores tell which those are.
-      score_row();
-      for (int64_t i = 0; i < row.size(); i += kLanes) {
-        store(work + i, load(work + i) == -kInfinity ? Vec{} : splat(kNaN));
-      }
-      previous.inverse = 1;
-    }
-    std::swap(work, previous_work);
-  });
-  previous.writer.write(previous);
-}
-
-// Writes one row of the gradient. Only kGuarded keeps an infinity or NaN from the zero weights;
-// without it, a row that has one is left unwritten and false is returned.
-template <bool kGuarded, class T>
-bool backward_row(const T* grad, const T* out, const T* next_grad, const T* next_out, float scale,
-                  int64_t size, const RowWriter<T>& writer, float& row_dot) {
-  const auto guard = [](Vec weight, Vec value) {
-    return kGuarded ? (weight == 0 ? Vec{} : value) : value;
-  };
-  const T* wanted = writer.wanted(next_grad);
-  const float dot =
-      sum_blocks(size, [=](int64_t begin, int64_t end, Vec* sums) SHARDWISE_INLINE_LAMBDA {
-        for_vectors(begin, end, [=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-          prefetch(wanted, i, slot);
-          const Vec weight = load(out + i, count);
-          sums[slot] = fma(weight, guard(weight, load(grad + i, count)), sums[slot]);
-        });
-      });
-  // Below this bound, grad - dot cannot overflow either.
-  if (!kGuarded && !(std::abs(dot) < 1e30f)) return false;
-  row_dot = dot;
-  writer.write([=](int64_t i, int64_t count, int slot) SHARDWISE_INLINE_LAMBDA {
-    prefetch(next_grad, i, slot);
-    prefetch(next_out, i, slot);
-    const Vec weight = load(out + i, count);
-    return guard(weight, (load(grad + i, count) - dot) * weight * scale);
-  });
-  return true;
-}
-
-template <class T>
-void backward(const Rows& rows, const Strided& grad, const Strided& out, T* grad_x,
-              float* row_dot) {
-  const float scale = static_cast<float>(rows.problem.scale);
-  float *const spare_grad = rows.buffer(0), *const spare_out = rows.buffer(1);
-  rows.each([&](const Row& row, const Row& next) {
-    const T* grad_row = row.elements<T>(grad, spare_grad);
-    const T* out_row = row.elements<T>(out, spare_out);
-    const auto attempt = [&](auto guarded) {
-      return backward_row<decltype(guarded)::value>(
-          grad_row, out_row, next.start<T>(grad), next.start<T>(out), scale, row.size(),
-          RowWriter<T>(rows.problem, row, grad_x), row_dot[row.index]);
-    };
-    if (!attempt(std::false_type{})) attempt(std::true_type{});
-  });
-}
-
-}  // namespace
 
 SHARDWISE_EXPORT Status shardwise_softmax_forward(const Problem* problem, const Strided* x,
                                                   const Strided* mask, int64_t mask_kind,
@@ -256,6 +33,11 @@ SHARDWISE_EXPORT Status shardwise_softmax_forward(const Problem* problem, const 
 SHARDWISE_EXPORT Status shardwise_softmax_backward(const Problem* problem, const Strided* grad,
                                                    const Strided* out, void* grad_x, float* row_dot,
                                                    int64_t threads) {
+  if (has_long_rows(*problem, *grad, *out)) {
+    return for_rows(*problem, threads, [&](const Rows& rows) {
+      backward_long(rows, *grad, *out, static_cast<float*>(grad_x), row_dot);
+    });
+  }
   return with_dtype(problem->dtype, [&](auto element) {
     using T = decltype(element);
     return for_rows(*problem, threads, [&](const Rows& rows) {

@@ -35,7 +35,7 @@ def test_results_do_not_depend_on_the_number_of_threads():
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("sk", [112, 104, 101])
+@pytest.mark.parametrize("sk", [112, 104, 101, 2064])
 def test_large_results_are_written_whole(every_isa, every_result_is_large, dtype, sk):
     torch.manual_seed(0)
     x, grad = torch.randn(2, 2, 120, sk).to(dtype)
@@ -57,6 +57,14 @@ def test_a_nan_reaches_only_the_visible_keys_of_its_row(every_isa, every_result_
     x[spoiled, 0] = torch.nan
     expected[spoiled] = torch.where(hidden[spoiled], 0, torch.nan).to(dtype)
     torch.testing.assert_close(cpu(x, hidden), expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_long_rows_keep_an_infinite_gradient_from_hidden_keys(every_isa, every_result_is_large):
+    torch.manual_seed(0)
+    (x, grad), hidden = torch.randn(2, 6, 2048), torch.rand(6, 2048) < 0.3
+    expected = differentiate(cpu, grad, x, mask=hidden)
+    grad[[1, 2, 5]] = grad[[1, 2, 5]].masked_fill(hidden[[1, 2, 5]], torch.inf)
+    torch.testing.assert_close(differentiate(cpu, grad, x, mask=hidden), expected, rtol=0, atol=0)
 
 
 def test_hidden_regions_are_not_read(every_isa):

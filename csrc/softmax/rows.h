@@ -3,10 +3,8 @@
 
 #include <algorithm>
 
-#include "runtime.h"
-#include "simd.h"
-
-#define SHARDWISE_INLINE_LAMBDA __attribute__((always_inline))
+#include "../runtime.h"
+#include "../simd.h"
 
 namespace shardwise::softmax {
 
@@ -18,6 +16,8 @@ struct Problem {
   int64_t dtype;
   int64_t bypass_cache;  // The result is in no cache, and starts at a multiple of 64 bytes.
   double scale;
+
+  bool streams() const { return bypass_cache && keys % 16 == 0; }
 };
 
 struct Strided {
@@ -171,8 +171,7 @@ class RowWriter {
         size_(row.size()),
         after_(problem.keys - row.end),
         visible_(result + row.index * problem.keys + row.begin),
-        streams_(kCanStream && problem.bypass_cache && problem.keys % 16 == 0 &&
-                 row.begin % 16 == 0) {}
+        streams_(kCanStream && problem.streams() && row.begin % 16 == 0) {}
 
   // What to prefetch before writing. A streamed row needs nothing, and gives `instead`.
   const T* wanted(const T* instead) const { return streams_ ? instead : visible_; }
