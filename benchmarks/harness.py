@@ -18,6 +18,7 @@ from rich.table import Table
 from shardwise import compat
 from shardwise.ops import memory, native
 
+SPAWN = multiprocessing.get_context("spawn")
 _PROBE_TASKS = 64
 
 
@@ -57,9 +58,21 @@ def in_new_process(function, *arguments, threads, huge_pages):
     torch reads THP_MEM_ALLOC_ENABLE once, so each setting needs a process of its own.
     """
     os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(huge_pages))
-    spawn = multiprocessing.get_context("spawn")
-    with ProcessPoolExecutor(1, spawn, torch.set_num_threads, (threads,)) as pool:
+    with ProcessPoolExecutor(1, SPAWN, torch.set_num_threads, (threads,)) as pool:
         return pool.submit(function, *arguments).result()
+
+
+def start(function, *arguments, threads, huge_pages):
+    """As `in_new_process`, but returns the running process."""
+    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(huge_pages))
+    process = SPAWN.Process(target=_on_threads, args=(threads, function, *arguments))
+    process.start()
+    return process
+
+
+def _on_threads(threads, function, *arguments):
+    torch.set_num_threads(threads)
+    function(*arguments)
 
 
 def torch_is_tuned(dtype):

@@ -1,11 +1,13 @@
 """A LoRA step on a real mixture-of-experts model, beside transformers with PEFT.
 
-Each contender has a process of its own, so that its peak memory is its own. They take turns.
+Each contender has a process of its own, so that its peak memory is its own. Our fp32 step takes
+turns with each of the others, a step at a time, which needs 21 GB.
 """
 
+import contextlib
 import gc
+import itertools
 import sys
-import time
 from functools import partial
 
 import torch
@@ -40,17 +42,16 @@ class OneRow:
         return self.row
 
 
-def measure(step, steps):
-    """The median seconds of a step after the first, and the peak resident memory in GB."""
-    seconds = []
-    for number in range(1, steps + 2):
-        start = time.perf_counter()
+def serve(step, pipe):
+    """Takes a step whenever asked, and answers with the peak resident memory in GB."""
+    for number in itertools.count(1):
+        if not pipe.recv():
+            return
         step(number)
-        seconds.append(time.perf_counter() - start)
-    return harness.median(seconds[1:]), peak_memory(CPU) / 1e9
+        pipe.send(peak_memory(CPU) / 1e9)
 
 
-def ours(steps, **options):
+def ours(pipe, **options):
     config = AutoConfig.from_pretrained(MODEL)
     options = TrainOptions(lora=RANK, batch=1, steps=99, warmup=0, lr=2e-4, **options)
 
@@ -58,12 +59,12 @@ def ours(steps, **options):
         trainer = Trainer(Blueprint.of(config, options, TOKENS), 0, CPU)
         fill_initial(open_model(MODEL).path, trainer, trainer.holdings)
         data = OneRow(TOKENS, config.vocab_size)
-        return measure(lambda number: trainer.train_step(data, number), steps)
+        serve(partial(trainer.train_step, data), pipe)
 
-    return launch(on_one_rank, 1, device_type="cpu", timeout=600)
+    launch(on_one_rank, 1, device_type="cpu", timeout=600)
 
 
-def peft(steps):
+def peft(pipe):
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
@@ -85,47 +86,58 @@ def peft(steps):
         optimizer.step()
         optimizer.zero_grad()
 
-    return measure(step, steps)
+    serve(step, pipe)
 
 
-def compare(contenders, options):
-    """Rows of each contender's median time, also as a multiple of the first's."""
-    results = {name: [] for name in contenders}
-    for _ in range(options.rounds):
-        for name, (function, huge_pages) in contenders.items():
-            results[name].append(
-                harness.in_new_process(
-                    function, options.steps, threads=options.threads, huge_pages=huge_pages
-                )
-            )
-            print(name, results[name][-1], file=sys.stderr)
-    seconds = {name: [time for time, _ in runs] for name, runs in results.items()}
-    return [
-        {
-            "step": name,
-            "seconds": harness.median(seconds[name]),
-            "times the first": harness.speedup(next(iter(seconds.values())), seconds[name]),
-            "peak GB": max(memory for _, memory in runs),
-        }
-        for name, runs in results.items()
-    ]
+class Contender(contextlib.AbstractContextManager):
+    def __init__(self, function, threads, huge_pages):
+        self.pipe, theirs = harness.SPAWN.Pipe()
+        self.process = harness.start(function, theirs, threads=threads, huge_pages=huge_pages)
+        theirs.close()  # So that its death ends our wait.
+
+    def step(self):
+        self.pipe.send(True)
+        self.gigabytes = self.pipe.recv()
+
+    def __exit__(self, *_):
+        with contextlib.suppress(OSError):
+            self.pipe.send(False)
+        self.process.join()
 
 
-LORA = {
-    "Shardwise, fp32": (ours, False),
+OTHERS = {
     "Shardwise, bf16": (partial(ours, dtype="bf16"), False),
     "PEFT, fp32, at its best": (peft, True),
     "PEFT, fp32, by default": (peft, False),
 }
 
 
+def compare(options):
+    def row(name, contender, seconds, our_seconds):
+        return {
+            "step": name,
+            "seconds": harness.median(seconds),
+            "time over ours in fp32": harness.speedup(our_seconds, seconds),
+            "peak GB": contender.gigabytes,
+        }
+
+    rows, all_ours = [], []
+    with Contender(ours, options.threads, huge_pages=False) as first:
+        for name, (function, huge_pages) in OTHERS.items():
+            with Contender(function, options.threads, huge_pages) as other:
+                turns = harness.take_turns({"ours": first.step, name: other.step}, options.rounds)
+            print(turns, file=sys.stderr)
+            rows.append(row(name, other, turns[name], turns["ours"]))
+            all_ours += turns["ours"]
+    return [row("Shardwise, fp32", first, all_ours, all_ours), *rows]
+
+
 def main():
     parser = harness.parser(__doc__)
-    parser.add_argument("--steps", type=int, default=2, help="timed steps in each turn")
-    parser.set_defaults(rounds=2)
+    parser.set_defaults(rounds=5)
     options = parser.parse_args()
     title = f"A LoRA step: {TOKENS} tokens, rank {RANK}, attention and experts"
-    harness.report({title: compare(LORA, options)}, options)
+    harness.report({title: compare(options)}, options)
 
 
 if __name__ == "__main__":
