@@ -6,6 +6,9 @@
 
 #include "gmm/streamed.h"
 #include "gmm/tiled.h"
+#ifdef SHARDWISE_AMX
+#include "gmm/amx.h"
+#endif
 
 namespace shardwise {
 namespace {
@@ -40,8 +43,12 @@ Kernel kernel_with(const Product& p) {
 
 // Whatever decides the order of a sum is chosen here, before the product is cut.
 Kernel kernel_for(const Product& p) {
+  [[maybe_unused]] const bool is_bf16 = p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16;
+#ifdef SHARDWISE_AMX
+  if (is_bf16 && amx::suits(p)) return amx::multiply;
+#endif
 #ifdef SHARDWISE_AVX512_BF16
-  if (p.a.dtype == kBFloat16 && p.b.dtype == kBFloat16) return kernel_with<PairWords>(p);
+  if (is_bf16) return kernel_with<PairWords>(p);
 #endif
   return kernel_with<FloatWords>(p);
 }

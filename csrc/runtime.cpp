@@ -12,6 +12,9 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
+#ifdef __linux__
+#include <sys/syscall.h>
+#endif
 
 namespace shardwise {
 namespace {
@@ -40,6 +43,16 @@ void advise_huge_pages([[maybe_unused]] void* data, [[maybe_unused]] size_t byte
   const uintptr_t start = round_up(address, kHugePage);
   const uintptr_t stop = (address + bytes) / kHugePage * kHugePage;
   if (start < stop) madvise(reinterpret_cast<void*>(start), stop - start, MADV_HUGEPAGE);
+#endif
+}
+
+// Linux lets a process use AMX only after it has asked.
+[[maybe_unused]] bool request_amx() {
+#ifdef SYS_arch_prctl
+  constexpr long kRequestPermission = 0x1023, kTileData = 18;
+  return syscall(SYS_arch_prctl, kRequestPermission, kTileData) == 0;
+#else
+  return false;
 #endif
 }
 
@@ -90,6 +103,8 @@ SHARDWISE_EXPORT int shardwise_supports(const char* name) {
   unsigned a = 0, b = 0, c = 0, d = 0;
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   const bool bf16 = __get_cpuid_count(7, 1, &a, &b, &c, &d) && (a & (1u << 5));
+  constexpr unsigned kAmxBf16AndTile = 1u << 22 | 1u << 24;
+  const bool amx = __get_cpuid_count(7, 0, &a, &b, &c, &d) && (~d & kAmxBf16AndTile) == 0;
   const bool avx2 = f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512bw") &&
@@ -98,6 +113,7 @@ SHARDWISE_EXPORT int shardwise_supports(const char* name) {
   if (is("avx2")) return avx2;
   if (is("avx512")) return avx512;
   if (is("avx512_bf16")) return avx512 && bf16;
+  if (is("amx")) return avx512 && bf16 && amx && request_amx();
 #elif defined(__aarch64__)
   if (is("neon")) return true;
 #endif

@@ -9,6 +9,9 @@
 #include <initializer_list>
 #include <limits>
 
+#ifdef SHARDWISE_AMX
+#define SHARDWISE_AVX512_BF16
+#endif
 #ifdef SHARDWISE_AVX512_BF16
 #define SHARDWISE_AVX512
 #endif

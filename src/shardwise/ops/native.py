@@ -9,6 +9,7 @@ import ctypes
 import functools
 import os
 import sys
+import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from shardwise.errors import UsageError
 # In step with DType in csrc/simd.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
-_BEST_FIRST = ("avx512_bf16", "avx512", "avx2", "neon", "portable")
+_BEST_FIRST = ("amx", "avx512_bf16", "avx512", "avx2", "neon", "portable")
 _forced: list[str] = []
 
 
@@ -40,7 +41,17 @@ def instruction_sets() -> tuple[str, ...]:
     """Those that were built and that this CPU can run, best first."""
     if obstacle(torch.device("cpu"), torch.float32):
         return ()
-    return tuple(name for name in _BEST_FIRST if _path(name) and cpu_supports(name))
+    names = [name for name in _BEST_FIRST if _path(name) and cpu_supports(name)]
+    # As with the GPU kernels, emulation cannot show what real hardware does.
+    if "amx" in names and not _library("amx").shardwise_amx_is_right():
+        names.remove("amx")
+        warnings.warn(
+            "Shardwise's AMX kernel failed its trial, so AVX-512 is used instead. Please report "
+            "this, with the name of your CPU.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
+    return tuple(names)
 
 
 def cpu_supports(name: str) -> bool:

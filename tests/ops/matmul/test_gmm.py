@@ -129,6 +129,15 @@ def test_results_repeat_bit_for_bit(backend, set_threads, dtype):
         assert all(map(torch.equal, run, runs[0]))
 
 
+@pytest.mark.parametrize("layout", ["contiguous", "transposed"])
+def test_an_earlier_products_nan_does_not_linger(backend, set_threads, layout):
+    set_threads(1)
+    for k, value in ((128, torch.nan), (35, 1)):
+        lhs, rhs = (random(s, torch.bfloat16, layout).detach() for s in [(20, k), (1, k, 40)])
+        out = backend.gmm(lhs.fill_(value), rhs.fill_(value), torch.tensor([20]))
+    assert out.eq(35).all()
+
+
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 def test_no_cut_among_the_threads_changes_a_sum(backend, set_threads, dtype):
     if backend.name != "cpu":

@@ -5,6 +5,7 @@ import os
 import platform
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -52,9 +53,22 @@ def test_the_best_instruction_set_is_the_default(monkeypatch):
     flags = Path("/proc/cpuinfo").read_text().split()
     names = {"avx512_bf16": "avx512_bf16", "avx512vl": "avx512", "avx2": "avx2", "asimd": "neon"}
     expected = (*(name for flag, name in names.items() if flag in flags), "portable")
+    if native.cpu_supports("amx"):  # The system may refuse it to a CPU that has it.
+        assert "amx_bf16" in flags
+        expected = ("amx", *expected)
     assert native.instruction_sets() == expected
     assert native.instruction_set() == expected[0]
     assert backends.choose("gmm", None, torch.device("cpu"), torch.float32) == "cpu"
+
+
+@pytest.mark.parametrize("is_right", [False, True])
+def test_amx_is_used_only_if_it_passes_its_trial(monkeypatch, recwarn, is_right):
+    library = SimpleNamespace(shardwise_amx_is_right=lambda: is_right)
+    monkeypatch.setattr(native, "_library", lambda name: library)
+    monkeypatch.setattr(native, "_path", Path)
+    monkeypatch.setattr(native, "cpu_supports", lambda name: True)
+    assert native.instruction_sets.__wrapped__()[0] == ("amx" if is_right else "avx512_bf16")
+    assert ["failed its trial" in str(each.message) for each in recwarn] == [True] * (not is_right)
 
 
 @built
