@@ -113,6 +113,7 @@ def measure(rounds, dtype_names):
 def main():
     parser = harness.parser(__doc__)
     parser.add_argument("--dtypes", nargs="+", choices=DTYPES, default=list(DTYPES))
+    parser.set_defaults(rounds=21)
     options = parser.parse_args()
     tables = harness.in_new_process(
         measure, options.rounds, options.dtypes, threads=options.threads, huge_pages=True

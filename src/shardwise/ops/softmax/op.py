@@ -76,11 +76,13 @@ def _per_row(x: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 def _shaped(result: Tensor, shape: torch.Size) -> Tensor:
     # Autograd refuses in-place changes to a custom op's output if it knows it to be a view.
-    return result.view(shape).data
+    return (result if result.shape == shape else result.view(shape)).data
 
 
 def _four_dims(tensor: Tensor) -> Tensor:
-    return tensor.flatten(0, -4) if tensor.ndim >= 4 else tensor[(None,) * (4 - tensor.ndim)]
+    if tensor.ndim == 4:
+        return tensor
+    return tensor.flatten(0, -4) if tensor.ndim > 4 else tensor[(None,) * (4 - tensor.ndim)]
 
 
 def _plain_mask(mask: Tensor, x: Tensor) -> Tensor:
