@@ -210,8 +210,9 @@ def test_a_forks_name_for_the_rotary_base(convert, llama, base, theta):
 
 def test_two_rotary_bases_cannot_be_exported(convert, llama):
     source = set_args(convert(llama, to="megatron"), rotary_base=777, rope_theta=888)
-    with pytest.raises(sw.UsageError, match="rotary_base=777, rope_theta=888"):
-        convert(source, to="hf")
+    for start in (source, convert(source, to="megatron", tp=2)):
+        with pytest.raises(sw.UsageError, match="rotary_base=777, rope_theta=888"):
+            convert(start, to="hf")
 
 
 @pytest.mark.parametrize("version", [0, 1.0, 3.0])
