@@ -175,7 +175,15 @@ struct FloatWords {
     with_dtype(block.matrix.dtype, [&](auto type) { body(Widened<decltype(type)>{block}); });
   }
 
-  static SHARDWISE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fma(a, b, sum); }
+  static SHARDWISE_INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+#if (defined(SHARDWISE_AVX2) || defined(__AVX512F__)) && !defined(__clang__)
+    // Left to choose the instruction's form and place, GCC spills a tile's sums.
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+    return sum;
+#else
+    return fma(a, b, sum);
+#endif
+  }
 };
 
 #ifdef SHARDWISE_AVX512_BF16

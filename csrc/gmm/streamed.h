@@ -22,8 +22,9 @@ struct Pass {
   int64_t index, count;
 };
 
-// Calls body(position, vectors) along line `step` of each run. Past the last line, the last is
-// repeated. Each pass fetches its share of the lines that follow, so that memory never idles.
+// Calls body(position, vector_of) along line `step` of each run, where vector_of(run) loads. Past
+// the last line, the last is repeated. Each pass fetches its share of the lines that follow, so
+// that memory never idles.
 template <class Reader, class Body>
 SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, Pass pass, const Body& body) {
   const auto place = [&](int s, int ahead = 0) {
@@ -35,22 +36,17 @@ SHARDWISE_INLINE void sweep(const Reader& reader, int64_t step, Pass pass, const
   SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
     next[s] = reader.matrix.template line<char>(place(s, 1));
   }
-  Vec vectors[kStreams];
   const int64_t whole = reader.whole_words();
   const int64_t pace = ceil_div(kLanes * Reader::kBytesPerWord, pass.count);
   int64_t fetched = pass.index * (whole / kLanes) * pace;
   for (int64_t at = 0; at < whole; at += kLanes, fetched += pace) {
-    SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-      __builtin_prefetch(next[s] + fetched, 0, 2);
-      vectors[s] = lines[s](at, std::true_type{});
-    }
-    body(at, vectors);
+    SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) __builtin_prefetch(next[s] + fetched, 0, 2);
+    body(at, [&](int s) SHARDWISE_INLINE_LAMBDA { return lines[s](at, std::true_type{}); });
   }
   if (whole == reader.words()) return;
-  SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-    vectors[s] = lines[s](whole, std::false_type{});
-  }
-  body(whole, vectors);
+  Vec last[kStreams];
+  SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) last[s] = lines[s](whole, std::false_type{});
+  body(whole, [&](int s) SHARDWISE_INLINE_LAMBDA { return last[s]; });
 }
 
 // The sum of each of four vectors' lanes.
@@ -70,11 +66,14 @@ __attribute__((noinline)) void add_dot_products(const Reader b, int64_t step, Pa
   SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
     SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) dots[i][s] = Vec{};
   }
-  sweep(b, step, pass, [&](int64_t k, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
-    SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
-      const Vec row = load(a.at(i, k));
-      SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
-        dots[i][s] = Words::multiply_add(row, vectors[s], dots[i][s]);
+  sweep(b, step, pass, [&](int64_t k, const auto& vector_of) SHARDWISE_INLINE_LAMBDA {
+    // There are registers for the sums, these rows, and one vector of b.
+    Vec rows[kRows];
+    SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) rows[i] = load(a.at(i, k));
+    SHARDWISE_UNROLL for (int s = 0; s < kStreams; ++s) {
+      const Vec vector = vector_of(s);
+      SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
+        dots[i][s] = Words::multiply_add(rows[i], vector, dots[i][s]);
       }
     }
   });
@@ -97,7 +96,8 @@ void add_scaled_lines(const Reader b, const RowMajor a, const RowMajor sums) {
     for (int i = 0; i < kRows; ++i) {
       for (int s = 0; s < kStreams; ++s) scales[i][s] = splat(*a.at(i, s * run + k));
     }
-    sweep(b, k, {0, 1}, [&](int64_t j, const Vec(&vectors)[kStreams]) SHARDWISE_INLINE_LAMBDA {
+    sweep(b, k, {0, 1}, [&](int64_t j, const auto& vector_of) SHARDWISE_INLINE_LAMBDA {
+      const Vec vectors[kStreams] = {vector_of(0), vector_of(1), vector_of(2), vector_of(3)};
       SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
         Vec sum = scales[i][0] * vectors[0];
         SHARDWISE_UNROLL for (int s = 1; s < kStreams; ++s) {
