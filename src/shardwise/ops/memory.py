@@ -28,11 +28,15 @@ _HUGE_PAGE = 2 << 20
 _idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Like `torch.empty`, except that a recycled result's storage cannot be resized."""
+def empty(shape: Sequence[int], dtype: torch.dtype, *, internal: bool = False) -> Tensor:
+    """Like `torch.empty`, except that a recycled result's storage cannot be resized.
+
+    No user is handed an `internal` one, so those are recycled from a quarter of the size.
+    """
     count = math.prod(shape)
     size = count * dtype.itemsize
-    if not SMALLEST <= size <= MOST_IDLE or not hasattr(mmap, "MADV_FREE"):
+    smallest = math.ceil(SMALLEST / 4) if internal else SMALLEST
+    if not smallest <= size <= MOST_IDLE or not hasattr(mmap, "MADV_FREE"):
         out = torch.empty(shape, dtype=dtype, device="cpu")
         if size >= 2 * _HUGE_PAGE:
             native.advise_huge_pages(out)
