@@ -2,6 +2,7 @@
 //
 // Only m and n are ever cut. Each sum is made by one thread, in an order that depends on its
 // group's shape alone, so results repeat bit for bit on any number of threads.
+#include <cmath>
 #include <vector>
 
 #include "gmm/streamed.h"
@@ -53,18 +54,20 @@ Kernel kernel_for(const Product& p) {
   return kernel_with<FloatWords>(p);
 }
 
-// Halves the longer side until the pieces are cheap enough, so that one hot group idles no thread.
-void cut(Kernel kernel, const Product& p, double most_cost, std::vector<Task>& tasks) {
-  if (cost(p) <= most_cost || std::max(p.m, p.n) < kLeastCutSide) {
+// Cuts the longer side, again and again, into this many pieces of equal cost. An odd piece left
+// over would keep all threads but one waiting.
+void cut(Kernel kernel, const Product& p, int64_t pieces, std::vector<Task>& tasks) {
+  const int64_t some = pieces / 2;
+  if (some == 0 || std::max(p.m, p.n) < kLeastCutSide) {
     tasks.push_back({kernel, p});
   } else if (p.m >= p.n) {
-    const int64_t half = round_up(p.m / 2, kTileRows);
-    cut(kernel, p.part(0, half, 0, p.n), most_cost, tasks);
-    cut(kernel, p.part(half, p.m - half, 0, p.n), most_cost, tasks);
+    const int64_t rows = round_up(p.m * some / pieces, kTileRows);
+    cut(kernel, p.part(0, rows, 0, p.n), some, tasks);
+    cut(kernel, p.part(rows, p.m - rows, 0, p.n), pieces - some, tasks);
   } else {
-    const int64_t half = round_up(p.n / 2, kTileColumns);
-    cut(kernel, p.part(0, p.m, 0, half), most_cost, tasks);
-    cut(kernel, p.part(0, p.m, half, p.n - half), most_cost, tasks);
+    const int64_t columns = round_up(p.n * some / pieces, kTileColumns);
+    cut(kernel, p.part(0, p.m, 0, columns), some, tasks);
+    cut(kernel, p.part(0, p.m, columns, p.n - columns), pieces - some, tasks);
   }
 }
 
@@ -80,12 +83,14 @@ Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product
     total += cost(p);
   }
   if (total < kLeastTaskCost) threads = 1;
-  // Dearest first, and ever smaller pieces as the work runs out, so that threads finish together.
+  // Dearest first, and ever smaller pieces as the work runs out, so that threads finish together
+  // and a hot group idles none of them.
   std::stable_sort(products.begin(), products.end(),
                    [](const Product& a, const Product& b) { return cost(a) > cost(b); });
   const double least = std::max(kLeastTaskCost, total / (16 * threads));
   for (const Product& p : products) {
-    cut(kernel_for(p), p, threads == 1 ? cost(p) : std::max(total / (2 * threads), least), tasks);
+    const double pieces = std::min(cost(p) / total * (2 * threads), cost(p) / least);
+    cut(kernel_for(p), p, threads == 1 ? 1 : std::ceil(pieces), tasks);
     total -= cost(p);
   }
   return parallel_for(tasks.size(), threads,
