@@ -52,6 +52,12 @@ def test_blocks_of_several_sizes_wait_for_their_turn():
     assert [mebibytes(count).data_ptr() for count in (2, 6, 4)] == addresses
 
 
+def test_what_every_layer_of_a_model_saved_waits_for_the_next_step():
+    saved = [mebibytes(2) for _ in range(24)]
+    del saved
+    assert memory.idle_bytes() == 48 * MIB
+
+
 def test_a_new_size_leaves_the_idle_blocks_for_later():
     mebibytes(2).fill_(1)
     other_size = mebibytes(4)

@@ -20,12 +20,11 @@ from shardwise.ops import native
 SMALLEST = 16 << 20
 MOST_IDLE = 512 << 20
 MOST_HELD = 128 << 20  # The system may take idle pages beyond these. Offering them takes time.
-_MOST_IDLE_BLOCKS = 8  # Enough for an experts layer, forward and backward.
 _HUGE_PAGE = 2 << 20
 
 # Oldest first. Blocks come back from any thread, even in the middle of `_take` by garbage
 # collection, so there is no lock, only the deque's atomic operations.
-_idle: deque[mmap.mmap] = deque(maxlen=_MOST_IDLE_BLOCKS)
+_idle: deque[mmap.mmap] = deque()
 
 
 def empty(shape: Sequence[int], dtype: torch.dtype, *, internal: bool = False) -> Tensor:
