@@ -19,8 +19,15 @@ SHAPES = {
     "small": (32, 512, 1024, 1024),
     "fine": (128, 2048, 1024, 768),
 }
+# Where the lead is least, or where blocks and threads divide the work badly.
+EXTREMES = {
+    "few, tall groups": (2, 2048, 2048, 1024),
+    "odd sizes": (7, 2001, 1000, 1100),
+    "low rank": (32, 4096, 1024, 16),
+    "tiny": (8, 256, 64, 64),
+}
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-PARTS = ("fp32", "bf16", "decoding", "dense")
+PARTS = ("fp32", "bf16", "extremes", "decoding", "dense")
 
 
 def uneven_sizes(groups, rows):
@@ -110,6 +117,22 @@ def training_rows(dtype, options):
         }
 
 
+def extreme_row(name, rounds):
+    seconds = time_training(EXTREMES[name], torch.float32, 3 * rounds)
+    _, m, k, n = EXTREMES[name]
+    return {
+        "shape": name,
+        "ours, ms": 1e3 * harness.median(seconds["ours"]),
+        "ours, GFLOP/s": 6 * m * k * n / harness.median(seconds["ours"]) / 1e9,
+        "vs grouped_mm": harness.speedup(seconds["ours"], seconds["grouped_mm"]),
+    }
+
+
+def extreme_rows(rounds):
+    limits = harness.limits()
+    return [{**extreme_row(name, rounds), **limits} for name in EXTREMES]
+
+
 def decoding_row(name, transpose_rhs, rounds):
     groups, _, k, n = SHAPES["fine"]
     lhs, sizes = torch.randn(groups, k).to(DTYPES[name]), torch.ones(groups, dtype=torch.int64)
@@ -172,6 +195,7 @@ def main():
             tables[title] = list(training_rows(DTYPES[part], options))
             continue
         title, measure = {
+            "extremes": ("gmm forward plus backward in fp32, on other shapes", extreme_rows),
             "decoding": ("gmm with one row a group, GB/s of weights", decoding_rows),
             "dense": ("A dense layer with 1024 inputs, forward plus backward, GFLOP/s", dense_rows),
         }[part]
