@@ -70,14 +70,6 @@ def test_sizes_that_differ_a_little_share_a_block():
     assert (memory.idle_bytes(), larger.nbytes) == (0, 70 * MIB)
 
 
-def test_an_experts_layer_recycles_its_smaller_steps_but_not_a_result_of_their_size(monkeypatch):
-    monkeypatch.setattr(memory, "SMALLEST", 1024)
-    x, ids, weights = torch.ones(8, 16), torch.zeros(8, 1, dtype=torch.int64), torch.ones(8, 1)
-    out = sw.experts(x, ids, weights, torch.ones(1, 16, 16), torch.ones(1, 16, 8))
-    assert memory.idle_bytes() == 3 * 2 * MIB
-    assert out.untyped_storage().resizable()
-
-
 def test_idle_memory_is_bounded(monkeypatch):
     monkeypatch.setattr(memory, "MOST_IDLE", 8 * MIB)
     results = [mebibytes(2) for _ in range(9)]

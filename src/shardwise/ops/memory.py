@@ -17,7 +17,7 @@ from torch import Tensor
 
 from shardwise.ops import native
 
-SMALLEST = 16 << 20
+SMALLEST = 8 << 20
 MOST_IDLE = 512 << 20
 MOST_HELD = 128 << 20  # The system may take idle pages beyond these. Offering them takes time.
 _HUGE_PAGE = 2 << 20
@@ -27,15 +27,11 @@ _HUGE_PAGE = 2 << 20
 _idle: deque[mmap.mmap] = deque()
 
 
-def empty(shape: Sequence[int], dtype: torch.dtype, *, internal: bool = False) -> Tensor:
-    """Like `torch.empty`, except that a recycled result's storage cannot be resized.
-
-    No user is handed an `internal` one, so those are recycled from a quarter of the size.
-    """
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Like `torch.empty`, except that a recycled result's storage cannot be resized."""
     count = math.prod(shape)
     size = count * dtype.itemsize
-    smallest = math.ceil(SMALLEST / 4) if internal else SMALLEST
-    if not smallest <= size <= MOST_IDLE or not hasattr(mmap, "MADV_FREE"):
+    if not SMALLEST <= size <= MOST_IDLE or not hasattr(mmap, "MADV_FREE"):
         out = torch.empty(shape, dtype=dtype, device="cpu")
         if size >= 2 * _HUGE_PAGE:
             native.advise_huge_pages(out)

@@ -28,7 +28,7 @@ class _NativeSteps(Steps):
         add_to: Tensor | None = None,
     ) -> Tensor:
         shape = (len(lhs if lhs_rows is None else lhs_rows), rhs.shape[2])
-        out = memory.empty(shape, lhs.dtype, internal=True) if add_to is None else add_to
+        out = memory.empty(shape, lhs.dtype) if add_to is None else add_to
         operands = Matrix.of(lhs, lhs_rows), Matrix.of(rhs)
         return multiply("gmm", *operands, add_to, out, bounds, lhs.shape[1])
 
@@ -45,8 +45,9 @@ class _NativeSteps(Steps):
         return multiply("tgmm", *operands, None, out, bounds, lhs.shape[1])
 
     def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
-        shape = (len(preactivation), preactivation.shape[1] // 2)
-        hidden = memory.empty(shape, preactivation.dtype, internal=True)
+        hidden = memory.empty(
+            (len(preactivation), preactivation.shape[1] // 2), preactivation.dtype
+        )
         native.call("gate", preactivation, hidden, *_gate_options(hidden, bounds, activation))
         # This is an output of the op, which must not show what the memory held before.
         preactivation[bounds[-1] :] = 0
@@ -55,8 +56,7 @@ class _NativeSteps(Steps):
     def gate_backward(
         self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
-        grad_preactivation = memory.empty(preactivation.shape, grad.dtype, internal=True)
-        grads = grad_preactivation, torch.empty_like(weights)
+        grads = memory.empty(preactivation.shape, grad.dtype), torch.empty_like(weights)
         options = _gate_options(grad, bounds, activation)
         native.call("gate_backward", grad, preactivation.contiguous(), weights, *grads, *options)
         return grad, *grads
