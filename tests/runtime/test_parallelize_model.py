@@ -109,6 +109,21 @@ def test_an_optimizer_that_needs_whole_tensors_warns_on_shards(options):
     run(2, optimizers_that_need_whole_tensors, {"tp": 2}, options)
 
 
+def mixed_precision():
+    model, ids = sw.parallelize(tiny_model("llama"), sw.Mesh(tp=2)), torch.randint(3, 101, (2, 7))
+    with pytest.warns(RuntimeWarning, match="GradScaler"), torch.autocast("cpu", torch.float16):
+        model(ids)
+    with warnings.catch_warnings(action="error"):
+        with torch.autocast("cpu", torch.float16), torch.no_grad():
+            model(ids)
+        with torch.autocast("cpu", torch.bfloat16):
+            model(ids)
+
+
+def test_training_under_fp16_autocast_warns_of_loss_scaling():
+    run(2, mixed_precision)
+
+
 def tied_router(recompute):
     """Every router row is the same, so all tokens go to the same experts."""
     whole = tiny_model(

@@ -1,10 +1,11 @@
-"""Warns when an optimizer that needs whole tensors steps on a parallel model's plain shards."""
+"""Warns of optimizers and loss scaling that need whole tensors, and get a model's plain shards."""
 
 import functools
 import re
 import warnings
 from typing import Any
 
+import torch
 from torch import nn
 from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
@@ -18,10 +19,27 @@ _split_names = WeakTensorKeyDictionary()
 
 
 def watch_optimizers(model: nn.Module) -> None:
-    for held in holdings(model):
-        if set(held.layout.placements) != {Replicate()}:
-            _split_names[held.parameter] = held.name
-            _register_hook()
+    split = [held for held in holdings(model) if set(held.layout.placements) != {Replicate()}]
+    for held in split:
+        _split_names[held.parameter] = held.name
+    if split:
+        _register_hook()
+        model.register_forward_pre_hook(_check_autocast)
+
+
+def _check_autocast(*_: Any) -> None:
+    # A GradScaler has no hook, and a step that it skips is never seen. fp16 is what calls for one.
+    is_fp16 = any(
+        torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) == torch.float16
+        for device in ("cpu", "cuda")
+    )
+    if is_fp16 and torch.is_grad_enabled():
+        warnings.warn(
+            "This split model is training under fp16 autocast. A GradScaler sees only this rank's "
+            "shards, so after an overflow the ranks would skip different steps. Use bf16.",
+            RuntimeWarning,
+            stacklevel=2,
+        )
 
 
 @functools.cache
