@@ -70,6 +70,14 @@ def test_a_real_step_does_as_predicted(family, sizes, options):
         assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
 
 
+@pytest.mark.parametrize("dtype", ["fp32", "bf16"])
+def test_memory_covers_a_cpus_own_way_to_attend(dtype):
+    """It takes documents of this length in blocks, and may widen bf16."""
+    sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
+    (stage,) = compare(blueprint_of("llama", sizes, 384, batch=1, lora=1, dtype=dtype))
+    assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.05)
+
+
 def _peak_on_packed_rows(blueprint):
     def documents(self, row):
         return [(np.arange(length), np.arange(length)) for length in (100, 90, 66)]

@@ -186,7 +186,7 @@ def _fuse_attention(stage: Stage, *, on_gpu: bool) -> None:
 
     def on_meta(*args: Any, **kwargs: Any) -> Any:
         with FusedAttention(on_gpu=on_gpu):
-            return attend(*args, **kwargs)
+            return attend(*args, planned_device=torch.device("cuda" if on_gpu else "cpu"), **kwargs)
 
     name = f"{config._attn_implementation}_on_meta"
     AttentionInterface.register(name, on_meta)

@@ -45,12 +45,15 @@ def _packed_attention(
     scaling: float,
     micro_batch: MicroBatch,
     sliding_window: int | None = None,
+    planned_device: torch.device | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
+    """`planned_device` is the one whose choices to make on meta tensors."""
+    device = planned_device or query.device
     rows, _heads, length, _size = query.shape
     runs = [(len(list(same)), size) for size, same in itertools.groupby(micro_batch.lengths)]
     # Where torch's 16-bit matmuls are slow, its 16-bit attention is too.
-    dtype = torch.float32 if dense.is_faster(query.device, query.dtype) else query.dtype
+    dtype = torch.float32 if dense.is_faster(device, query.dtype) else query.dtype
     split = (
         x_BASD.to(dtype).transpose(1, 2).flatten(0, 1).split([n * size for n, size in runs])
         for x_BASD in (query, key, value)
@@ -58,7 +61,7 @@ def _packed_attention(
     outputs = []
     for run, *operands in zip(runs, *split, strict=True):
         q_NALD, k_NALD, v_NALD = (x.unflatten(0, run).transpose(1, 2) for x in operands)
-        out_NALD = _in_blocks(attend, q_NALD, k_NALD, v_NALD, scaling, sliding_window)
+        out_NALD = _in_blocks(attend, q_NALD, k_NALD, v_NALD, scaling, sliding_window, device)
         outputs.append(out_NALD.transpose(1, 2).flatten(0, 1))
     joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs)
     return joined.unflatten(0, (rows, length)).to(query.dtype), None
@@ -71,9 +74,10 @@ def _in_blocks(
     value: torch.Tensor,
     scale: float,
     window: int | None,
+    device: torch.device,
 ) -> torch.Tensor:
     length, height = query.shape[2], _WINDOW_BLOCK
-    if query.is_cpu and length in _CPU_BLOCKED_LENGTHS:
+    if device.type == "cpu" and length in _CPU_BLOCKED_LENGTHS:
         # A window that hides nothing, the same for all these lengths so that they share a mask.
         widest = _CPU_BLOCKED_LENGTHS.stop
         window, height = min(window or widest, widest), _CPU_BLOCK
