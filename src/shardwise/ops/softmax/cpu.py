@@ -59,6 +59,7 @@ def backward(
 
 
 def _problem(result: Tensor, scale: float, first: int, last: int) -> _Problem:
+    # The smallest recycled results may still be in the cache when they are next read.
     bypass_cache = result.nbytes >= 2 * memory.SMALLEST and result.data_ptr() % 64 == 0
     return _Problem(*result.shape, first, last, native.DTYPES[result.dtype], bypass_cache, scale)
 
