@@ -52,7 +52,8 @@ def write_source(folder, sizes):
 
     from shardwise.checkpoint.engine.lazy import CHUNK_ELEMENTS, Leaf
     from shardwise.checkpoint.engine.output import write_files
-    from shardwise.checkpoint.formats import hf, hf_classes
+    from shardwise.checkpoint.hf import classes as hf_classes
+    from shardwise.checkpoint.hf import folder as hf
     from shardwise.checkpoint.model import Model, Options
     from shardwise.checkpoint.settings import Settings
 

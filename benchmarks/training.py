@@ -18,7 +18,7 @@ from shardwise.checkpoint import open_model
 from shardwise.data import Batch
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.initial import fill_initial
-from shardwise.train.launch import launch
+from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.step import Trainer
 from shardwise.train.throughput import peak_memory

@@ -13,16 +13,16 @@ from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
+from shardwise.parallel.parallelize import parallelize
+from shardwise.parallel.saving import save_pretrained
+from shardwise.parallel.state import clip_grad_norm_, full_state_dict
 from shardwise.plan.completion import complete_table
 from shardwise.rules import declare_rule, rule_for
-from shardwise.runtime.api import from_local, reshard, shard_tensor
-from shardwise.runtime.dtensor import from_dtensor
-from shardwise.runtime.parallelize import parallelize
-from shardwise.runtime.saving import save_pretrained
-from shardwise.runtime.state import clip_grad_norm_, full_state_dict
-from shardwise.runtime.strictness import strict
-from shardwise.runtime.tensor import ShardedTensor
-from shardwise.runtime.transport import record_collectives
+from shardwise.tensor.api import from_local, reshard, shard_tensor
+from shardwise.tensor.comm.transport import record_collectives
+from shardwise.tensor.dtensor import from_dtensor
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.strictness import strict
 
 __all__ = [
     "AttnMaskType",

@@ -7,7 +7,8 @@ from transformers import AutoConfig, AutoTokenizer
 
 import shardwise as sw
 from shardwise.checkpoint import open_model, sources
-from shardwise.checkpoint.formats import hf, hf_classes
+from shardwise.checkpoint.hf import classes as hf_classes
+from shardwise.checkpoint.hf import folder as hf
 from shardwise.checkpoint.settings import Settings
 from tests.checkpoint.common import (
     assert_same_bits,

@@ -12,7 +12,7 @@ from transformers import AutoTokenizer
 
 import shardwise as sw
 from shardwise.checkpoint import tokenizer
-from shardwise.checkpoint.formats.hf_classes import CLASSES
+from shardwise.checkpoint.hf.classes import CLASSES
 from tests.checkpoint.by_rank import LegacyNemo
 from tests.checkpoint.common import edit_rank_files, members, pack, safetensors_in, saved_model
 

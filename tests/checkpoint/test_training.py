@@ -20,7 +20,7 @@ from shardwise.checkpoint import (
     write_manifest,
     write_rank,
 )
-from shardwise.checkpoint.formats.training import _digest
+from shardwise.checkpoint.native.training import _digest
 from shardwise.layout import Layout, Part
 from tests.checkpoint.common import (
     assert_same_bits,

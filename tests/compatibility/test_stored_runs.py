@@ -8,7 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from shardwise.train.metrics import read_metrics
+from shardwise.train.job.metrics import read_metrics
 from tests.compatibility.runs import OPTIONS, RUNS, first_weights
 from tests.models import FAMILY_NAMES
 from tests.train.common import Workshop, metrics

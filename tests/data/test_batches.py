@@ -6,8 +6,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from shardwise.data import NO_LOSS, dataset, rows_for_step
-from shardwise.data.packing import pack
+from shardwise.data import NO_LOSS, rows_for_step
+from shardwise.data.store import dataset
+from shardwise.data.store.packing import pack
 from tests.data.helpers import chat, documents
 from tests.models import tiny_model
 

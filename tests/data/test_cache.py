@@ -7,7 +7,8 @@ import signal
 import pytest
 
 from shardwise import UsageError
-from shardwise.data import DataOptions, byte_tokenizer, dataset, prepare
+from shardwise.data import DataOptions, byte_tokenizer, prepare
+from shardwise.data.store import dataset
 from tests.data.helpers import chat, documents, texts
 from tests.tokenizer import merging_tokenizer
 

@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 
 from shardwise import UsageError
-from shardwise.data import DataOptions, json_file, plain_file, prepare
+from shardwise.data import DataOptions, prepare
+from shardwise.data.read import json_file, plain_file
 from tests.data.helpers import chat, shown, texts
 from tests.tokenizer import merging_tokenizer
 

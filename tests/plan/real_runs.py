@@ -14,7 +14,7 @@ from shardwise import compat
 from shardwise.plan.replay import replay
 from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
-from shardwise.runtime.transport import record_collectives
+from shardwise.tensor.comm.transport import record_collectives
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.options import TrainOptions
 from shardwise.train.step import Trainer

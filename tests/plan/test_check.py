@@ -9,8 +9,8 @@ from shardwise.cli.main import app
 from shardwise.families import FAMILIES, Experts
 from shardwise.plan.shrink import shrink
 from shardwise.train.blueprint import Blueprint
+from shardwise.train.job.source import make_config
 from shardwise.train.options import TrainOptions
-from shardwise.train.source import make_config
 from tests.models import FAMILY_NAMES, tiny_config
 from tests.plan.large_models import LARGE_MODELS, write_config
 

@@ -10,9 +10,9 @@ from shardwise.cli.main import app
 from shardwise.plan.configs import load_config
 from shardwise.plan.machine import Machine
 from shardwise.plan.search import Planner, Request, _variants
-from shardwise.runtime.transport import Collective
-from shardwise.train import entry
+from shardwise.tensor.comm.transport import Collective
 from shardwise.train.blueprint import Blueprint
+from shardwise.train.job import entry
 from shardwise.train.options import TrainOptions
 from tests.models import tiny_config
 from tests.plan.large_models import DEVICES, write_config

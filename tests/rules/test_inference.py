@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 import shardwise as sw
 from shardwise import Partial, Replicate, Segment, Shard
 from shardwise.rules import find_rule, operands_of
-from tests.runtime import sweep
-from tests.runtime.op_cases import CASES
+from tests.tensor import sweep
+from tests.tensor.op_cases import CASES
 
 LINE, GRID, R = sw.Mesh(tp=2), sw.Mesh(dp=2, tp=3), Replicate()
 

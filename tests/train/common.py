@@ -9,8 +9,8 @@ import torch
 
 from shardwise.cli.options import pick
 from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
-from shardwise.train.entry import train
-from shardwise.train.metrics import read_metrics
+from shardwise.train.job.entry import train
+from shardwise.train.job.metrics import read_metrics
 from shardwise.train.options import TrainOptions, flag
 from tests.models import tiny_model
 

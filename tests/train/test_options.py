@@ -10,7 +10,7 @@ import pytest
 from shardwise import UsageError
 from shardwise.cli.train import merged_options
 from shardwise.families import Sizes
-from shardwise.train import entry
+from shardwise.train.job import entry
 from shardwise.train.optimizer import learning_rate
 from shardwise.train.options import TrainOptions
 from shardwise.train.topology import arrange

@@ -16,8 +16,8 @@ import torch
 import torch.distributed as dist
 
 from shardwise.train.faults import RunFailed
-from shardwise.train.launch import launch
-from shardwise.train.stopping import RUN_AGAIN
+from shardwise.train.job.launch import launch
+from shardwise.train.job.stopping import RUN_AGAIN
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column
 
 LONG = {"steps": 60, "schedule": "constant", "warmup": 0}

@@ -10,10 +10,10 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from shardwise import UsageError, convert_checkpoint
-from shardwise.train import saving
 from shardwise.train.faults import RunFailed
-from shardwise.train.folder import RunFolder
-from shardwise.train.stopping import RUN_AGAIN
+from shardwise.train.job import saving
+from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.stopping import RUN_AGAIN
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column, write_samples
 
 

@@ -3,8 +3,8 @@
 from shardwise.checkpoint.convert import Conversion, convert_checkpoint
 from shardwise.checkpoint.engine.atomic import atomic_folder
 from shardwise.checkpoint.errors import DamagedCheckpoint
-from shardwise.checkpoint.formats.trained import Adapter
-from shardwise.checkpoint.formats.training import Piece, StoredTraining, write_rank
+from shardwise.checkpoint.native.trained import Adapter
+from shardwise.checkpoint.native.training import Piece, StoredTraining, write_rank
 from shardwise.checkpoint.stored import (
     StoredModel,
     base_checksums,

@@ -13,7 +13,8 @@ from shardwise.checkpoint.engine.atomic import atomic_path
 from shardwise.checkpoint.engine.computed import rounding_share
 from shardwise.checkpoint.engine.files import Listing
 from shardwise.checkpoint.engine.output import Progress, write_files
-from shardwise.checkpoint.formats import hf, megatron, megatron_dist, nemo, padding
+from shardwise.checkpoint.foreign import megatron, megatron_dist, nemo, padding
+from shardwise.checkpoint.hf import folder as hf
 from shardwise.checkpoint.model import Degrees, Model, Options, Plan
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.paths import StrPath, expanded

@@ -5,17 +5,10 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
-from shardwise.checkpoint.formats import (
-    hf,
-    megatron,
-    megatron_dist,
-    megatron_run,
-    meta,
-    nemo,
-    trained,
-    training,
-)
+from shardwise.checkpoint.foreign import megatron, megatron_dist, megatron_run, meta, nemo
+from shardwise.checkpoint.hf import folder as hf
 from shardwise.checkpoint.model import Model
+from shardwise.checkpoint.native import trained, training
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.paths import StrPath, expanded
 

@@ -9,10 +9,12 @@ import torch
 from shardwise.checkpoint import assets, sources
 from shardwise.checkpoint.engine.lazy import read_part
 from shardwise.checkpoint.engine.output import write_file
-from shardwise.checkpoint.formats import hf, hf_names, trained, training
-from shardwise.checkpoint.formats.trained import Adapter
-from shardwise.checkpoint.formats.training import Record, StoredTraining
+from shardwise.checkpoint.hf import folder as hf
+from shardwise.checkpoint.hf import names as hf_names
 from shardwise.checkpoint.model import Model
+from shardwise.checkpoint.native import trained, training
+from shardwise.checkpoint.native.trained import Adapter
+from shardwise.checkpoint.native.training import Record, StoredTraining
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Part
 from shardwise.paths import StrPath

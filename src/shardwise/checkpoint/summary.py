@@ -6,8 +6,8 @@ from typing import Any
 
 from shardwise.checkpoint.engine.lazy import chunks
 from shardwise.checkpoint.engine.output import Progress
-from shardwise.checkpoint.formats import hf
-from shardwise.checkpoint.formats.hf_classes import CLASSES
+from shardwise.checkpoint.hf import folder as hf
+from shardwise.checkpoint.hf.classes import CLASSES
 from shardwise.checkpoint.model import Model
 from shardwise.errors import UsageError
 

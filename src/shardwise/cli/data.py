@@ -11,7 +11,7 @@ import typer
 
 from shardwise.cli.options import with_options
 from shardwise.data import NO_LOSS, DataOptions, Dataset, load_tokenizer, prepare
-from shardwise.data.records import printable
+from shardwise.data.read.records import printable
 
 _SHOWN_CHARS = 600
 

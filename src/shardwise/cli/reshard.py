@@ -8,7 +8,7 @@ import yaml
 from rich.filesize import decimal
 
 from shardwise.checkpoint import convert_checkpoint
-from shardwise.checkpoint.formats.nemo_config import value_of
+from shardwise.checkpoint.foreign.nemo_config import value_of
 from shardwise.cli.progress import showing_progress
 from shardwise.errors import UsageError
 

@@ -29,7 +29,7 @@ def train(config: ConfigFile = None, **given: Any) -> None:
     """Fine-tune a model on any layout. Run it again on the same --out to resume."""
     options, data_options = merged_options(config, given)
     # Imported here, so that the other commands start without the runtime.
-    from shardwise.train import entry
+    from shardwise.train.job import entry
 
     try:
         status = entry.train(options, data_options)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from shardwise.data.records import printable
+from shardwise.data.read.records import printable
 
 # The events that are counted, and how each is told.
 _EVENTS = {

@@ -12,13 +12,13 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from shardwise.layout import Part
+from shardwise.parallel.state import Holding, gradient_norm
 from shardwise.plan.report import table
 from shardwise.plan.rows import RandomRows
-from shardwise.runtime.state import Holding, gradient_norm
-from shardwise.runtime.together import together
+from shardwise.tensor.comm.together import together
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.fresh import fill_random
-from shardwise.train.launch import launch
+from shardwise.train.job.launch import launch
 from shardwise.train.step import Trainer
 
 TOLERANCE = 1e-4

@@ -14,9 +14,9 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.families import lookup, matches
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Segment, Shard
+from shardwise.parallel.state import mesh_of
 from shardwise.rules import Rule, cuts, find_rule, operands_of
 from shardwise.rules.registry import map_tensors
-from shardwise.runtime.state import mesh_of
 
 Mark = Placement | Sequence[Placement]
 _DATA_AXIS = "dp"

@@ -8,7 +8,7 @@ from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.settings import read_json
 from shardwise.errors import UsageError
 from shardwise.train.blueprint import Blueprint
-from shardwise.train.source import make_config
+from shardwise.train.job.source import make_config
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -7,7 +7,7 @@ from shardwise.plan.fsdp import Memory
 from shardwise.plan.machine import Machine, bytes_sent
 from shardwise.plan.replay import StageStep, replay_stages
 from shardwise.plan.trace import Trace
-from shardwise.runtime.transport import Collective
+from shardwise.tensor.comm.transport import Collective
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.topology import Topology
 

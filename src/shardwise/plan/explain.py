@@ -11,8 +11,8 @@ from shardwise.layout import Partial, Placement, Shard
 from shardwise.plan.trace import Tracer, record
 from shardwise.rules import operands_of
 from shardwise.rules.registry import name_of
-from shardwise.runtime.tensor import layout_of
-from shardwise.runtime.transport import Collective, record_collectives
+from shardwise.tensor.comm.transport import Collective, record_collectives
+from shardwise.tensor.sharded import layout_of
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.stage import Stage
 

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import torch
 
+from shardwise.parallel.data_parallel import is_managed, shard_dim
 from shardwise.plan.trace import Gradient, Weight
-from shardwise.runtime.data_parallel import is_managed, shard_dim
-from shardwise.runtime.transport import Collective
+from shardwise.tensor.comm.transport import Collective
 
 CAUSE = "fsdp"
 _FP32 = torch.float32.itemsize

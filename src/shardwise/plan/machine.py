@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from shardwise.errors import UsageError
-from shardwise.runtime.transport import Collective
+from shardwise.tensor.comm.transport import Collective
 from shardwise.train.options import flag
 
 MOST_DEVICES = 2**16

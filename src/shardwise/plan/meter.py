@@ -18,8 +18,8 @@ from shardwise.ops.experts import layer
 from shardwise.ops.experts.routing import Routing
 from shardwise.ops.experts.steps import Steps
 from shardwise.rules import operands_of, rule_for
-from shardwise.runtime.api import from_local
-from shardwise.runtime.tensor import ShardedTensor
+from shardwise.tensor.api import from_local
+from shardwise.tensor.sharded import ShardedTensor
 
 _MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
 

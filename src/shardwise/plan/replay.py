@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from shardwise.plan.fsdp import Ledger, Memory, Unit
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Experts, Gradient, Pass, Trace, Weight
-from shardwise.runtime.transport import Collective
+from shardwise.tensor.comm.transport import Collective
 from shardwise.train.blueprint import Blueprint
 
 

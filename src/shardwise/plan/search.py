@@ -14,7 +14,7 @@ from shardwise.plan.estimate import Estimate, estimate
 from shardwise.plan.machine import Machine
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Pass, Trace, Tracer
-from shardwise.runtime.transport import Collective
+from shardwise.tensor.comm.transport import Collective
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.options import TrainOptions, comma_separated, flag
 from shardwise.train.topology import arrange

@@ -7,8 +7,8 @@ from typing import Any
 from shardwise.errors import UsageError
 from shardwise.plan.configs import layer_kinds, with_layers
 from shardwise.train.blueprint import Blueprint
+from shardwise.train.job.source import make_config
 from shardwise.train.options import TrainOptions
-from shardwise.train.source import make_config
 
 _HEAD_SIZE = 8
 _WINDOW = 5

@@ -17,16 +17,16 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import compat
+from shardwise.parallel.token_dispatch import assumed_counts
 from shardwise.plan.configs import layer_kinds, with_layers
 from shardwise.plan.meter import FusedAttention, Meter, Span
 from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.rows import RandomRows
-from shardwise.runtime.dispatch import assumed_counts
-from shardwise.runtime.transport import Collective, record_collectives
+from shardwise.tensor.comm.transport import Collective, record_collectives
 from shardwise.train.assembly import build_stage
 from shardwise.train.blueprint import Blueprint
+from shardwise.train.job.source import make_config
 from shardwise.train.micro_batch import MicroBatch
-from shardwise.train.source import make_config
 from shardwise.train.stage import Stage
 
 _META = torch.device("meta")

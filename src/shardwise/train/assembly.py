@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from shardwise.families import lookup
 from shardwise.integrations.experts import experts_forward
 from shardwise.layout import Placement
-from shardwise.runtime.parallelize import distribute
-from shardwise.runtime.state import Holding, holdings
+from shardwise.parallel.parallelize import distribute
+from shardwise.parallel.state import Holding, holdings
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.lora import add_lora, factor_placements
 from shardwise.train.stage import Stage

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardwise.checkpoint import open_model
-from shardwise.runtime.state import Holding
+from shardwise.parallel.state import Holding
 from shardwise.train.fresh import fill_like_transformers
 from shardwise.train.lora import factor_names, fill_a
 from shardwise.train.step import Trainer

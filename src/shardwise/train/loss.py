@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layout import Mesh
-from shardwise.runtime.transport import Channel
+from shardwise.tensor.comm.transport import Channel
 from shardwise.train.linear import linear
 
 _MOST_TOKENS = 1024

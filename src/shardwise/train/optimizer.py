@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from shardwise.runtime.state import Holding
+from shardwise.parallel.state import Holding
 from shardwise.train.options import TrainOptions
 
 MOMENTS = ("exp_avg", "exp_avg_sq")

@@ -6,7 +6,7 @@ import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.layout import Mesh
-from shardwise.runtime.groups import process_group
+from shardwise.tensor.comm.groups import process_group
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.stage import Stage
 from shardwise.train.topology import Topology

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.runtime.api import from_local
-from shardwise.runtime.tensor import ShardedTensor
+from shardwise.tensor.api import from_local
+from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.micro_batch import MicroBatch
 
 _NO_EXPERT = -1

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.layout import Layout, Partial, Replicate, Shard
-from shardwise.runtime.api import from_local
-from shardwise.runtime.tensor import ShardedTensor
+from shardwise.tensor.api import from_local
+from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.attention import register_packed_attention
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.linear import Linear, with_faster_linear

@@ -3,21 +3,24 @@
 import math
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
 from shardwise.layout import Mesh
-from shardwise.runtime.state import clip_gradients, gradient_norm
-from shardwise.runtime.transport import Channel
+from shardwise.parallel.state import clip_gradients, gradient_norm
+from shardwise.tensor.comm.transport import Channel
 from shardwise.train.assembly import build_stage, stage_holdings
 from shardwise.train.blueprint import Blueprint
 from shardwise.train.faults import RunFailed
-from shardwise.train.metrics import Record
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.optimizer import AdamW, learning_rate
 from shardwise.train.pipeline import Pipeline
 from shardwise.train.throughput import Work, peak_memory
+
+Record = dict[str, Any]
+"""A step's metrics."""
 
 
 class Trainer:

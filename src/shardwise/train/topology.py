@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from shardwise.errors import UsageError
 from shardwise.families import Sizes
 from shardwise.layout import Mesh, deal
-from shardwise.runtime.experts import expert_mesh
+from shardwise.parallel.expert_parallel import expert_mesh
 from shardwise.train.options import TrainOptions, comma_separated
 
 _MICRO_BATCH_TOKENS = 4096

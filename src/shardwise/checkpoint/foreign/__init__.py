@@ -1,0 +1,1 @@
+"""Megatron-LM's, NeMo's and Meta's checkpoints."""

@@ -1,0 +1,1 @@
+"""Shardwise's own training checkpoints."""

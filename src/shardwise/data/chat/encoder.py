@@ -1,0 +1,236 @@
+"""Turning samples into documents: at most a row of tokens, and which of them carry loss."""
+
+from __future__ import annotations
+
+import json
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from operator import itemgetter
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.data.chat.masks import Masker, Rendered, Span, any_of
+from shardwise.data.chat.template import Template
+from shardwise.data.chat.tokenizer import find_template
+from shardwise.data.options import DataOptions
+from shardwise.data.read.messages import is_blank
+from shardwise.data.read.plain_file import BLOCK, blocks
+from shardwise.data.read.records import BadRow
+from shardwise.data.read.samples import Chat, Text
+from shardwise.data.report import Report
+from shardwise.errors import UsageError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Enough for the tokenizer's threads to share, and little enough to hold.
+_BATCH_CHARS = 1 << 19
+
+
+class Document(NamedTuple):
+    ids: NDArray[np.int32]
+    trained: NDArray[np.bool_]  # never the first token, which nothing predicts
+
+
+class _Pending(NamedTuple):
+    place: str
+    text: str
+    spans: list[Span] | None  # None for plain text, which is all trained and may be split
+    add_start: bool
+    add_end: bool
+
+
+class Encoder:
+    """Takes samples one by one, and tokenizes them in batches."""
+
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase, options: DataOptions, report: Report
+    ) -> None:
+        self._seq_len = options.seq_len
+        self._report = report
+        self._backend = _backend_of(tokenizer)
+        self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
+        probe = self._backend.encode("a")
+        self._start_ids: list[int] = probe.ids[: probe.sequence_ids.index(0)]
+        added = tokenizer.added_tokens_decoder.values()
+        self._special_text = any_of([token.content for token in added if token.special])
+        source = find_template(tokenizer, options.chat_template)
+        self._template = Template(tokenizer, source, options) if source else None
+        self._masker = Masker(self._template, self._chars_in_row) if self._template else None
+        self._special_tokens = tokenizer.special_tokens_map
+        self._pending: list[_Pending] = []
+        self._pending_chars = 0
+
+    def identity(self) -> str:
+        """All that decides the tokens, beside the data and the options."""
+        template = self._template and (self._template.text, self._template.date)
+        return json.dumps([self._backend.to_str(), self._special_tokens, template], default=str)
+
+    @property
+    def is_full(self) -> bool:
+        return self._pending_chars >= _BATCH_CHARS
+
+    def add(self, sample: Text | Chat, place: str) -> None:
+        """Raises BadRow, and then keeps nothing of the sample."""
+        if isinstance(sample, Chat):
+            self._add_chat(sample, place)
+        elif not sample.text.strip() and sample.opens and sample.closes:
+            self._report.count("empty", place)
+        elif len(sample.text) <= 2 * BLOCK or not (sample.opens and sample.closes):
+            self._queue(_Pending(place, sample.text, None, sample.opens, sample.closes))
+        else:
+            _check_unicode(sample.text)
+            chunks = (sample.text[at : at + BLOCK] for at in range(0, len(sample.text), BLOCK))
+            for block in blocks(chunks):
+                self._queue(_Pending(place, block.text, None, block.opens, block.closes))
+
+    def documents(self) -> Iterator[Document]:
+        """Those of the samples that were added since the last call."""
+        pending, self._pending, self._pending_chars = self._pending, [], 0
+        for batch in _batches(pending):
+            texts = [item.text for item in batch if item.spans is None]
+            chats = [item.text for item in batch if item.spans is not None]
+            # Only masks need the tokens' offsets, which take much of the time.
+            of_texts = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
+            of_chats = iter(self._backend.encode_batch(chats, add_special_tokens=False))
+            for item in batch:
+                if item.spans is None:
+                    yield from self._split(self._document(item, next(of_texts)), item)
+                else:
+                    yield from self._cut(self._document(item, next(of_chats)), item)
+
+    def _add_chat(self, chat: Chat, place: str) -> None:
+        if chat.trained and self._masker is None and not chat.is_pair:
+            raise UsageError(
+                f"{place} is a chat, but the model has no chat template. Give --chat-template a "
+                "Jinja file, or the name or folder of a model whose template to use."
+            )
+        if self._masker:
+            self._masker.check_roles(chat)
+        if all(is_blank(chat.messages[turn]) for turn in chat.trained):
+            is_empty = bool(chat.trained) or all(map(is_blank, chat.messages))
+            self._report.count("empty" if is_empty else "nothing_to_learn", place)
+            return
+        rendered = self._masker.render(chat) if self._masker else _joined(chat)
+        is_bare = self._masker is None
+        self._queue(_Pending(place, rendered.text, rendered.spans, is_bare, is_bare))
+        events = {
+            "no_template": is_bare,
+            "no_end_of_turn": self._masker and not self._masker.end_of_turn,
+            "no_prompt": all(map(is_blank, chat.messages[: chat.trained[0]])),
+            "rewritten": rendered.is_rewritten,
+            "special_text": any(self._special_text.search(m["content"]) for m in chat.messages),
+        }
+        for event in filter(events.get, events):
+            self._report.count(event, place)
+        if self._template and self._template.date:
+            self._report.date = self._template.date.isoformat()
+
+    def _chars_in_row(self, text: str) -> int:
+        _check_unicode(text)
+        encoding = self._backend.encode(text, add_special_tokens=False)
+        beyond = encoding.token_to_chars(self._seq_len + 1)
+        return beyond[1] if beyond else len(text)
+
+    def _queue(self, item: _Pending) -> None:
+        _check_unicode(item.text)
+        self._pending.append(item)
+        # A short sample costs more memory than its characters do.
+        self._pending_chars += len(item.text) + 50
+
+    def _document(self, item: _Pending, encoding: Any) -> Document:
+        ids: list[int] = encoding.ids
+        has_start = ids[: len(self._start_ids)] == self._start_ids
+        start = self._start_ids if item.add_start and not has_start else []
+        end = [self._eos] if item.add_end and self._eos not in (None, *ids[-1:]) else []
+        document = np.array(start + ids + end, dtype=np.int32)
+        trained = np.ones(len(document), dtype=np.bool_)
+        if item.spans is not None:
+            trained[: len(start) + len(ids)] = False
+            offsets = encoding.offsets
+            for span in item.spans:
+                first, last = _tokens_in(span, offsets, item.text)
+                trained[len(start) + first : len(start) + last] = True
+        # The template printed a BOS, and the sample began with one too.
+        doubled = int(len(document) > 2 and document[0] == document[1] == self._bos)
+        return Document(document[doubled:], trained[doubled:])
+
+    def _split(self, whole: Document, item: _Pending) -> Iterator[Document]:
+        size = len(whole.ids)
+        if item.add_start and (size > self._seq_len or not item.add_end):
+            self._report.count("split", item.place)
+        if size == 1 and item.add_start and item.add_end:
+            self._report.count("nothing_to_learn", item.place)
+        starts = list(range(0, size, self._seq_len))
+        # A last piece of one token would have nothing to learn.
+        if len(starts) > 1 and starts[-1] == size - 1 and self._seq_len > 2:
+            starts[-1] -= 1
+        for start, stop in zip(starts, [*starts[1:], size], strict=False):
+            if stop - start > 1:
+                whole.trained[start] = False
+                yield Document(whole.ids[start:stop], whole.trained[start:stop])
+
+    def _cut(self, whole: Document, item: _Pending) -> Iterator[Document]:
+        whole.trained[:1] = False
+        kept = Document(whole.ids[: self._seq_len], whole.trained[: self._seq_len])
+        if len(whole.ids) > self._seq_len:
+            self._report.count("cut", item.place)
+            self._report.cut_tokens += len(whole.ids) - self._seq_len
+        if kept.trained.any():
+            yield kept
+        else:
+            self._report.count("nothing_to_learn", item.place)
+
+
+def _backend_of(tokenizer: PreTrainedTokenizerBase) -> Any:
+    """A copy of the Rust tokenizer, without any truncation or padding that it was saved with."""
+    from tokenizers import Tokenizer
+
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise UsageError(
+            f"The tokenizer, a {type(tokenizer).__name__}, cannot say which characters each token "
+            "stands for, which loss masks need. Use a model folder that has a tokenizer.json."
+        )
+    backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    backend.no_truncation()
+    backend.no_padding()
+    return backend
+
+
+def _batches(pending: list[_Pending]) -> Iterator[list[_Pending]]:
+    start = chars = 0
+    for stop, item in enumerate(pending, 1):
+        chars += len(item.text)
+        if chars >= 2 * _BATCH_CHARS or stop == len(pending):
+            yield pending[start:stop]
+            start, chars = stop, 0
+
+
+def _joined(chat: Chat) -> Rendered:
+    prompt, completion = (message["content"] for message in chat.messages)
+    return Rendered(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+
+
+def _check_unicode(text: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(
+            f"the text holds {text[error.start]!a}, which is half of a character, as is left when "
+            "an emoji is cut in two. Remove it."
+        ) from None
+
+
+def _tokens_in(span: Span, offsets: list[Span], text: str) -> Span:
+    """The range of the tokens that overlap a span of characters."""
+    start, end = span
+    first = bisect_right(offsets, start, key=itemgetter(1))
+    last = bisect_left(offsets, end, key=itemgetter(0))
+    if first < last:
+        # A header's token may swallow the white space after it. It is still the header's.
+        left, right = offsets[first]
+        if text[left:start].strip() and not text[start:right].strip():
+            first += 1
+    return first, last

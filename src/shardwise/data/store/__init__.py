@@ -1,0 +1,1 @@
+"""Tokens on disk: the cache, packing and batch order."""

@@ -1,0 +1,180 @@
+"""Tokenized data on disk: flat arrays that every process maps, and a manifest.
+
+Documents lie in the order of the files. A row is a list of documents, so packing moves no tokens.
+"""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike, NDArray
+
+from shardwise.data.chat.encoder import Document
+from shardwise.data.options import DataOptions
+from shardwise.data.report import Report
+from shardwise.data.store.packing import pack
+
+NO_LOSS = -100
+_MANIFEST = "manifest.json"
+_DTYPES = {
+    "ids": "<i4",
+    "trained": "?",
+    "document_starts": "<i8",  # in `ids`, with the end as the last entry
+    "row_documents": "<i8",
+    "row_starts": "<i8",  # in `row_documents`, likewise
+}
+# Documents are packed among this many, which keeps memory flat and wastes under a row for each.
+_WINDOW = 10_000
+
+
+class Batch(NamedTuple):
+    """Each is `[rows, seq_len]`. Only `real` tells padding; its token id means nothing."""
+
+    input_ids: torch.Tensor
+    labels: torch.Tensor  # unshifted, and NO_LOSS at each document's first token
+    position_ids: torch.Tensor  # from 0 in each document, and in the padding
+    real: torch.Tensor
+
+
+class Dataset:
+    """Rows of `seq_len` tokens. It pickles as its path."""
+
+    def __init__(self, path: Path) -> None:
+        """Raises OSError or ValueError if the folder is missing or incomplete."""
+        self.path = path
+        manifest = json.loads((path / _MANIFEST).read_text(encoding="utf-8"))
+        self.fingerprint: str = manifest["fingerprint"]
+        self.max_token_id: int = manifest["max_token_id"]
+        self.report = Report(**manifest["report"])
+        self.seq_len = self.report.seq_len
+        self._arrays: dict[str, NDArray[Any]] = {
+            name: np.asarray(np.memmap(path / name, dtype, "r", shape=manifest["sizes"][name]))
+            for name, dtype in _DTYPES.items()
+        }
+
+    def __reduce__(self) -> tuple[type["Dataset"], tuple[Path]]:
+        return Dataset, (self.path,)
+
+    def __len__(self) -> int:
+        return self.report.rows
+
+    def document(self, index: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The ids and labels of one of the `report.documents` documents."""
+        start, stop = self._arrays["document_starts"][index : index + 2]
+        ids = self._arrays["ids"][start:stop].astype(np.int64)
+        return ids, np.where(self._arrays["trained"][start:stop], ids, NO_LOSS)
+
+    def batch(self, row_indices: Sequence[int]) -> Batch:
+        """The index -1 gives a row of padding."""
+        shape = len(row_indices), self.seq_len
+        input_ids, positions = np.zeros(shape, np.int64), np.zeros(shape, np.int64)
+        labels, real = np.full(shape, NO_LOSS, np.int64), np.zeros(shape, np.bool_)
+        for row, index in enumerate(row_indices):
+            at = 0
+            for ids, document_labels in self._documents_of(index):
+                part = row, slice(at, at + len(ids))
+                input_ids[part], labels[part] = ids, document_labels
+                positions[part] = np.arange(len(ids))
+                at += len(ids)
+            real[row, :at] = True
+            positions[row, at:] = np.arange(self.seq_len - at)
+        return Batch(*map(torch.from_numpy, (input_ids, labels, positions, real)))
+
+    def _documents_of(self, row: int) -> Iterator[tuple[NDArray[np.int64], NDArray[np.int64]]]:
+        if not -1 <= row < len(self):
+            raise IndexError(f"row {row} of a dataset of {len(self)} rows")
+        if row != -1:
+            start, stop = self._arrays["row_starts"][row : row + 2]
+            yield from map(self.document, self._arrays["row_documents"][start:stop])
+
+
+def write_dataset(
+    folder: Path, documents: Iterable[Document], options: DataOptions, report: Report
+) -> None:
+    """Adds the counts of what it writes to `report`, and stores that too."""
+    with ExitStack() as stack:
+        writer = _Writer(folder, options, report, stack)
+        for document in documents:
+            writer.add(document)
+        writer.finish()
+
+
+class _Writer:
+    def __init__(self, folder: Path, options: DataOptions, report: Report, stack: ExitStack):
+        self._options = options
+        self._report = report
+        self._files = {
+            name: stack.enter_context((folder / name).open("wb")) for name in (*_DTYPES, _MANIFEST)
+        }
+        self._hashes = {name: hashlib.sha256() for name in _DTYPES}
+        self._sizes = dict.fromkeys(_DTYPES, 0)
+        self._window: list[int] = []
+        self._lengths: Counter[int] = Counter()
+        self._max_token_id = 0
+        self._append("document_starts", [0])
+        self._append("row_starts", [0])
+
+    def add(self, document: Document) -> None:
+        self._append("ids", document.ids)
+        self._append("trained", document.trained)
+        self._report.trained_tokens += int(np.count_nonzero(document.trained))
+        self._max_token_id = max(self._max_token_id, int(document.ids.max()))
+        self._window.append(len(document.ids))
+        if len(self._window) == _WINDOW:
+            self._write_rows()
+
+    def finish(self) -> None:
+        self._write_rows()
+        self._report.lengths = _quantiles(self._lengths)
+        digests = [self._options.seq_len, *(part.hexdigest() for part in self._hashes.values())]
+        manifest = {
+            "fingerprint": hashlib.sha256(json.dumps(digests).encode()).hexdigest(),
+            "max_token_id": self._max_token_id,
+            "sizes": self._sizes,
+            "report": asdict(self._report),
+        }
+        self._files[_MANIFEST].write(json.dumps(manifest, indent=1).encode())
+        for file in self._files.values():
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _write_rows(self) -> None:
+        lengths, self._window, report = self._window, [], self._report
+        if self._options.pack:
+            rows = pack(lengths, self._options.seq_len)
+        else:
+            rows = [[index] for index in range(len(lengths))]
+        self._append("document_starts", report.tokens + np.cumsum(lengths))
+        self._append("row_documents", [report.documents + index for row in rows for index in row])
+        self._append("row_starts", report.documents + np.cumsum([len(row) for row in rows]))
+        self._lengths.update(lengths)
+        report.tokens += sum(lengths)
+        report.documents += len(lengths)
+        report.rows += len(rows)
+
+    def _append(self, name: str, values: ArrayLike) -> None:
+        array = np.asarray(values, dtype=_DTYPES[name])
+        data = array.tobytes()
+        self._files[name].write(data)
+        self._hashes[name].update(data)
+        self._sizes[name] += len(array)
+
+
+def _quantiles(counts: Counter[int]) -> dict[str, int]:
+    if not counts:
+        return {}
+    lengths = sorted(counts)
+    at_most = np.cumsum([counts[length] for length in lengths])
+    shares = {"shortest": 0.0, "median": 0.5, "95th percentile": 0.95, "longest": 1.0}
+    return {
+        name: lengths[np.searchsorted(at_most, share * at_most[-1])]
+        for name, share in shares.items()
+    }

@@ -1,0 +1,1 @@
+"""The parallel degrees, their meshes, and one module for each kind of parallelism."""

@@ -1,0 +1,97 @@
+"""Data parallelism: FSDP2 over parameters that tensor and expert parallelism have already cut."""
+
+from collections.abc import Iterator, Mapping
+
+import torch
+from torch import nn
+
+from shardwise.layout import Mesh
+from shardwise.tensor.comm.groups import device_mesh
+
+
+def shard_over_data(
+    model: nn.Module,
+    replicas: Mesh,
+    expert_replicas: Mapping[nn.Module, Mesh],
+    *,
+    device_type: str,
+    compute_dtype: torch.dtype | None,
+    average: bool,
+) -> None:
+    """Each mesh has one axis: the ranks that hold the same parts and see different data.
+
+    FSDP2 is also what casts weights to `compute_dtype`, so it is used on one rank too, but only
+    for the parameters that need the cast.
+    """
+    meshes = (replicas, *expert_replicas.values())
+    if compute_dtype is None and all(mesh.size == 1 for mesh in meshes):
+        return
+    # These take a second to import, which `import shardwise` should not.
+    from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+    from torch.distributed.tensor import Shard as TorchShard
+
+    policy = MixedPrecisionPolicy(
+        param_dtype=compute_dtype,
+        reduce_dtype=compute_dtype and torch.float32,
+        cast_forward_inputs=False,
+    )
+    groups = dict.fromkeys(model.parameters(), replicas)
+    for module, mesh in expert_replicas.items():
+        groups.update(dict.fromkeys(module.parameters(), mesh))
+    ignored = set()
+    for parameter, mesh in groups.items():
+        # FSDP2 crashes on an empty parameter. It has no value to lose in a cast.
+        if not parameter.numel():
+            parameter.data = parameter.data.to(compute_dtype or parameter.dtype)
+        if not is_managed(parameter, mesh.size, compute_dtype):
+            ignored.add(parameter)
+
+    def wrap(module: nn.Module, mesh: Mesh, divisor: int) -> None:
+        sharded = fully_shard(
+            module,
+            mesh=device_mesh(mesh, device_type),
+            mp_policy=policy,
+            ignored_params=ignored,
+            shard_placement_fn=lambda parameter: TorchShard(shard_dim(parameter, mesh.size)),
+        )
+        sharded.set_gradient_divide_factor(float(divisor))
+        sharded.set_force_sum_reduction_for_comms(True)
+
+    # An expert serves every replica's tokens, so its own region does the averaging.
+    for module, mesh in expert_replicas.items():
+        if not ignored.issuperset(module.parameters()):
+            wrap(module, mesh, 1)
+    divisor = replicas.size if average else 1
+    for block in _blocks(model):
+        if not ignored.issuperset(block.parameters()):
+            wrap(block, replicas, divisor)
+    wrap(model, replicas, divisor)
+
+
+def reshard_parameters(model: nn.Module) -> None:
+    """A forward pass with no backward leaves gathered copies in place of the root's parameters."""
+    from torch.distributed.fsdp import FSDPModule
+
+    for module in model.modules():
+        if isinstance(module, FSDPModule):
+            module.reshard()
+
+
+def is_managed(parameter: torch.Tensor, ranks: int, compute_dtype: torch.dtype | None) -> bool:
+    """Whether FSDP2 has anything to shard or to cast."""
+    return parameter.numel() > 0 and (ranks > 1 or compute_dtype not in (None, parameter.dtype))
+
+
+def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+    """The members of the outermost module lists: in a transformer, its layers."""
+    for child in module.children():
+        is_container = isinstance(child, nn.ModuleList | nn.ModuleDict)
+        if isinstance(module, nn.ModuleList) and not is_container:
+            yield child
+        else:
+            yield from _blocks(child)
+
+
+def shard_dim(parameter: torch.Tensor, ranks: int) -> int:
+    """FSDP2 pads dimension 0 to the group: 8 experts on 64 ranks would take 8 times the memory."""
+    return next((d for d, size in enumerate(parameter.shape) if size % ranks == 0), 0)

@@ -1,0 +1,176 @@
+"""A parallel model's parameters as parts of whole tensors: for norms, loading and saving."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeGuard
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import UsageError
+from shardwise.layout import Layout, Mesh, Part
+from shardwise.parallel.data_parallel import reshard_parameters
+from shardwise.tensor.api import from_local
+from shardwise.tensor.comm.groups import current_rank
+from shardwise.tensor.comm.transport import Channel
+
+if TYPE_CHECKING:
+    from torch.distributed.tensor import DTensor
+
+_ATTRIBUTE = "_shardwise_parameters"
+
+
+@dataclass(frozen=True)
+class _Record:
+    """Kept on each module, so that it is found in a submodule or through a wrapper too."""
+
+    mesh: Mesh
+    layouts: Mapping[str, Layout]
+
+
+@dataclass(frozen=True)
+class Holding:
+    """What this rank has of one parameter, after FSDP2 too has taken its cut."""
+
+    name: str
+    parameter: nn.Parameter
+    layout: Layout
+    """Before FSDP2's cut."""
+    part: Part
+    is_first_copy: bool
+
+    @property
+    def local(self) -> Tensor:
+        return _plain(self.parameter.detach())
+
+    @property
+    def local_grad(self) -> Tensor | None:
+        return None if self.parameter.grad is None else _plain(self.parameter.grad.detach())
+
+
+def record_layouts(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
+    """`layouts` has each parameter under the name that `named_parameters` gives it."""
+    by_identity = {parameter: layouts[name] for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        setattr(module, _ATTRIBUTE, _Record(mesh, {name: by_identity[p] for name, p in own}))
+
+
+def mesh_of(model: nn.Module) -> Mesh | None:
+    """The mesh that the model was parallelized over, if it was."""
+    records = (vars(module).get(_ATTRIBUTE) for module in model.modules())
+    return next((record.mesh for record in records if record), None)
+
+
+def holdings(model: nn.Module) -> list[Holding]:
+    """One for each parameter, in the same order on every rank. A tied one appears once."""
+    reshard_parameters(model)
+    mesh = mesh_of(model)
+    held = []
+    for name, parameter in model.named_parameters():
+        path, _, attribute = name.rpartition(".")
+        record = vars(model.get_submodule(path)).get(_ATTRIBUTE)
+        if mesh is None:
+            layout, rank = Layout.replicated(parameter.shape, Mesh(alone=1)), 0
+        elif record and attribute in record.layouts:
+            layout, rank = record.layouts[attribute], current_rank(mesh, meta=parameter.is_meta)
+        else:
+            raise UsageError(
+                f"{name} was added or moved after parallelize, so nothing keeps its copies equal. "
+                "Change the model first, then parallelize it."
+            )
+        part = _after_fsdp(layout.part(rank), parameter)
+        held.append(Holding(name, parameter, layout, part, layout.is_first_copy(rank)))
+    return held
+
+
+def gradient_norm(held: Iterable[Holding], mesh: Mesh | None, device: torch.device) -> Tensor:
+    """The 2-norm of the whole gradient, in fp64, counting each element once."""
+    squares = [torch.zeros((), dtype=torch.float64, device=device)]
+    for holding in held:
+        grad = holding.local_grad
+        if grad is not None and grad.numel() and holding.is_first_copy:
+            # Row by row: one fp32 sum over a large tensor is inexact enough to show the layout.
+            wide = torch.promote_types(grad.dtype, torch.float32)
+            rows = torch.linalg.vector_norm(grad, dim=-1, dtype=wide)
+            squares.append(rows.double().square().sum().to(device))
+    total = torch.stack(squares).sum()
+    if mesh is not None:
+        total = Channel.along(mesh, mesh.names, "gradient norm").all_reduce(total)
+    return total.sqrt()
+
+
+def clip_gradients(held: Iterable[Holding], norm: Tensor, max_norm: float) -> None:
+    gradients = [grad for holding in held if (grad := holding.local_grad) is not None]
+    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    for grad in gradients:
+        grad.mul_(factor)
+
+
+def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
+    """Scales the gradients as one device would, and returns their norm. Call it on every rank."""
+    if not isinstance(model, nn.Module):
+        raise UsageError(
+            f"clip_grad_norm_ takes the model itself, not a {type(model).__name__}: "
+            "the model knows which elements are copies."
+        )
+    if not max_norm >= 0:
+        raise UsageError(f"max_norm={max_norm} must be at least 0.")
+    held = holdings(model)
+    device = held[0].parameter.device if held else torch.device("cpu")
+    norm = gradient_norm(held, mesh_of(model), device)
+    if math.isfinite(max_norm):
+        clip_gradients(held, norm, max_norm)
+    return norm.float()
+
+
+def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
+    """A copy on the CPU of what `state_dict()` is on one device. Every rank calls and gets it."""
+    return gather_state(model, keep=True)
+
+
+def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
+    """A rank that does not `keep` it only helps the others, and gets nothing."""
+    whole = {}
+    for held in holdings(model):
+        gathered = gather(held, held.parameter)
+        if keep:
+            whole[id(held.parameter)] = gathered
+
+    def copied(value: Any) -> Any:
+        if not isinstance(value, Tensor):  # a module's extra state
+            return value
+        return whole[id(value)] if id(value) in whole else value.detach().to("cpu", copy=True)
+
+    state = model.state_dict(keep_vars=True) if keep else {}
+    return {name: copied(value) for name, value in state.items()}
+
+
+def gather(held: Holding, tensor: Tensor) -> Tensor:
+    """A CPU copy of the whole of a parameter, or of its gradient."""
+    local, layout = tensor.detach(), held.layout
+    if _is_cut_by_fsdp(local):
+        local = local.full_tensor()
+    if layout.mesh.size > 1:
+        local = from_local(local, layout.mesh, layout.placements, layout.shape).full()
+    return local.to("cpu", copy=True)
+
+
+def _is_cut_by_fsdp(tensor: Tensor) -> "TypeGuard[DTensor]":
+    from torch.distributed.tensor import DTensor
+
+    return isinstance(tensor, DTensor)
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if _is_cut_by_fsdp(tensor) else tensor
+
+
+def _after_fsdp(part: Part, parameter: Tensor) -> Part:
+    """FSDP2 cuts as `torch.chunk` does: equal lengths, and the last ranks go short."""
+    if not _is_cut_by_fsdp(parameter):
+        return part
+    placement: Any = parameter.placements[0]
+    length = math.ceil(parameter.shape[placement.dim] / parameter.device_mesh.size())
+    return part.narrow(placement.dim, parameter.device_mesh.get_local_rank() * length, length)

@@ -1,0 +1,1 @@
+"""The declarations, by kind of op."""

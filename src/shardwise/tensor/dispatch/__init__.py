@@ -1,0 +1,1 @@
+"""From a torch call on sharded tensors to the local calls that each rank makes."""

@@ -1,0 +1,1 @@
+"""All around the steps of a run: launch, folder, signals, display, saving and export."""
