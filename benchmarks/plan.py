@@ -14,7 +14,7 @@ from pathlib import Path
 
 from benchmarks import harness
 from tests.plan.large_models import DEVICES, write_config
-from tests.plan.real_runs import blueprint_of, compare
+from tests.plan.real_runs import compare, spec_of
 
 _SEQ_LEN = 256
 _DENSE = {
@@ -43,7 +43,7 @@ _LAYOUTS = [
 
 
 def accuracy(family, sizes, options):
-    stages = list(compare(blueprint_of(family, sizes, _SEQ_LEN, batch=4, micro_batch=1, **options)))
+    stages = list(compare(spec_of(family, sizes, _SEQ_LEN, batch=4, micro_batch=1, **options)))
     predicted, peak = max(s.predicted_peak for s in stages), max(s.peak for s in stages)
     calls = (
         sum((s.predicted_calls for s in stages), Counter()),

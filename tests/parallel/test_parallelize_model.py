@@ -12,13 +12,13 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
 
 import shardwise as sw
-from shardwise.parallel.state import gather, holdings
+from shardwise.parallel.state import gather, local_shards
 from tests.models import tiny_config, tiny_model
 from tests.pool import run
 
 
 def assert_same_gradients(model, whole):
-    gradients = {held.name: gather(held, held.parameter.grad) for held in holdings(model)}
+    gradients = {held.name: gather(held, held.parameter.grad) for held in local_shards(model)}
     expected = {name: parameter.grad for name, parameter in whole.named_parameters()}
     torch.testing.assert_close(gradients, expected, rtol=1e-5, atol=1e-5)
 
@@ -206,7 +206,9 @@ def adapted(folder):
     )
     whole = peft.get_peft_model(copy.deepcopy(base), lora).requires_grad_()
     model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(tp=2), strict=True)
-    wrapped = [held.layout for held in holdings(model) if held.name.endswith("base_layer.weight")]
+    wrapped = [
+        held.layout for held in local_shards(model) if held.name.endswith("base_layer.weight")
+    ]
     assert {type(layout.placements[0]) for layout in wrapped} == {sw.Shard}
     for each in (whole, model):
         each(ids, labels=ids).loss.backward()

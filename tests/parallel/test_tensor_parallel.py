@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.parallel.parallelize import parallelize
-from shardwise.parallel.state import gather, holdings
+from shardwise.parallel.state import gather, local_shards
 from shardwise.parallel.tensor_parallel import apply_tensor_parallel
 from tests.models import FAMILY_NAMES, tiny_config, tiny_model
 from tests.pool import run
@@ -33,7 +33,7 @@ def assert_same_step(whole, split, tolerance=1e-5, **inputs):
     got.loss.backward()
     close = {"atol": tolerance, "rtol": 0}
     assert_close((got.logits, got.loss.item()), (expected.logits, expected.loss.item()), **close)
-    grads = {held.name: gather(held, held.parameter.grad) for held in holdings(split)}
+    grads = {held.name: gather(held, held.parameter.grad) for held in local_shards(split)}
     assert_close(grads, {name: p.grad for name, p in whole.named_parameters()}, **close)
 
 

@@ -15,9 +15,9 @@ from shardwise.plan.replay import replay
 from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
 from shardwise.tensor.comm.transport import record_collectives
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.options import TrainOptions
-from shardwise.train.step import Trainer
+from shardwise.train.spec import TrainSpec
+from shardwise.train.trainer import Trainer
 from tests.models import tiny_config
 from tests.pool import run
 
@@ -41,20 +41,20 @@ class Comparison(NamedTuple):
     calls: Counter
 
 
-def blueprint_of(family, sizes, seq_len, **options):
+def spec_of(family, sizes, seq_len, **options):
     usual = {"steps": 9, "warmup": 0, "lr": 1e-5, "batch": 8, "device": "cpu"}
     options = TrainOptions(**usual | options)
-    return Blueprint.of(tiny_config(family, **sizes), options, seq_len)
+    return TrainSpec.of(tiny_config(family, **sizes), options, seq_len)
 
 
-def _trainer(blueprint):
-    trainer = Trainer(blueprint, dist.get_rank(), torch.device("cpu"))
-    for index, held in enumerate(trainer.holdings):
+def _trainer(spec):
+    trainer = Trainer(spec, dist.get_rank(), torch.device("cpu"))
+    for index, held in enumerate(trainer.local_shards):
         # Replicas must agree, or ranks would route differently.
         torch.manual_seed(index)
         held.local.normal_(held.local.ndim == 1, 0.05)
-    rows, vocabulary = blueprint.options.batch, blueprint.sizes.vocabulary
-    return trainer, RandomRows(rows, blueprint.seq_len, vocabulary, ragged=False)
+    rows, vocabulary = spec.options.batch, spec.sizes.vocabulary
+    return trainer, RandomRows(rows, spec.seq_len, vocabulary, ragged=False)
 
 
 class _Wire(TorchDispatchMode):
@@ -76,11 +76,11 @@ class _Wire(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-def watch_steps(blueprint):
+def watch_steps(spec):
     """This rank's peak of tensor memory, and how often a step made each (kind, bytes, ranks)."""
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        trainer, rows = _trainer(blueprint)
+        trainer, rows = _trainer(spec)
         trainer.train_step(rows, 1)
         for step in range(2, 2 + _STEPS):
             with record_function(_STEP):
@@ -123,13 +123,13 @@ def _allocations(events, step=0, in_gloo=False):
         yield from _allocations(event.children, inner, in_gloo or event.name.startswith(_GLOO))
 
 
-def compare(blueprint):
+def compare(spec):
     """For each stage: the predicted step, and its first rank's calls and fullest rank's peak."""
-    topology, trace = blueprint.topology, Tracer(blueprint).trace(blueprint)
-    ranks, group = run(topology.mesh.size, watch_steps, blueprint), topology.dp * topology.tp
-    for stage in range(topology.pp):
+    dims, trace = spec.dims, Tracer(spec).trace(spec)
+    ranks, group = run(dims.mesh.size, watch_steps, spec), dims.dp * dims.tp
+    for stage in range(dims.pp):
         peaks, calls = zip(*ranks[stage * group : (stage + 1) * group], strict=True)
-        predicted, counts = replay(blueprint, trace, stage), Counter()
-        for each, count in predicted.collectives(topology.micro_batches).items():
+        predicted, counts = replay(spec, trace, stage), Counter()
+        for each, count in predicted.collectives(dims.micro_batches).items():
             counts[each.kind, each.bytes, each.ranks] += count
         yield Comparison(predicted.memory.total, max(peaks), counts, calls[0])

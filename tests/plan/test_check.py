@@ -8,9 +8,9 @@ from shardwise import Shard, UsageError
 from shardwise.cli.main import app
 from shardwise.families import FAMILIES, Experts
 from shardwise.plan.shrink import shrink
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.job.source import make_config
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 from tests.models import FAMILY_NAMES, tiny_config
 from tests.plan.large_models import LARGE_MODELS, write_config
 
@@ -29,7 +29,7 @@ def check(model, flags):
 
 
 def shrunken(values, **options):
-    return shrink(Blueprint.of(make_config(values, "test"), TrainOptions(**options), 4096))
+    return shrink(TrainSpec.of(make_config(values, "test"), TrainOptions(**options), 4096))
 
 
 def test_a_sound_layout_passes(tmp_path):
@@ -62,7 +62,7 @@ def test_shrinking_keeps_what_decides_the_split():
     assert (sizes.heads, sizes.kv_heads, sizes.experts, sizes.top_k) == (32, 4, 128, 8)
     assert sizes.vocabulary % 3 == 151_937 % 3
     assert small.routed_layers == (0, 1, 2, 3) and sizes.layers == 5
-    assert str(small.topology) == "dp=2 tp=3 pp=2 ep=3"
+    assert str(small.dims) == "dp=2 tp=3 pp=2 ep=3"
     assert sum(p.numel() for p in small.meta_model().parameters()) < 10**7
 
 

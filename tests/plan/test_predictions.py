@@ -12,7 +12,7 @@ from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
 from shardwise.train import attention
-from tests.plan.real_runs import blueprint_of, compare, watch_steps
+from tests.plan.real_runs import compare, spec_of, watch_steps
 from tests.pool import run
 
 DENSE = {
@@ -65,7 +65,7 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "sizes", "options"), CASES)
 def test_a_real_step_does_as_predicted(family, sizes, options):
-    for stage in compare(blueprint_of(family, sizes, 64, **options)):
+    for stage in compare(spec_of(family, sizes, 64, **options)):
         assert stage.predicted_calls == stage.calls
         assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
 
@@ -74,50 +74,50 @@ def test_a_real_step_does_as_predicted(family, sizes, options):
 def test_memory_covers_a_cpus_own_way_to_attend(dtype):
     """It takes documents of this length in blocks, and may widen bf16."""
     sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
-    (stage,) = compare(blueprint_of("llama", sizes, 384, batch=1, lora=1, dtype=dtype))
+    (stage,) = compare(spec_of("llama", sizes, 384, batch=1, lora=1, dtype=dtype))
     assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.05)
 
 
-def _peak_on_packed_rows(blueprint):
+def _peak_on_packed_rows(spec):
     def documents(self, row):
         return [(np.arange(length), np.arange(length)) for length in (100, 90, 66)]
 
     # Only attention is told that it is on a GPU, so that it takes the path that it would there.
     def fused(*args, real=attention._fused):
-        with mock.patch.object(torch.Tensor, "is_cuda", blueprint.options.device == "cuda"):
+        with mock.patch.object(torch.Tensor, "is_cuda", spec.options.device == "cuda"):
             return real(*args)
 
     with (
         mock.patch.object(RandomRows, "_documents_of", documents),
         mock.patch.object(attention, "_fused", fused),
     ):
-        return watch_steps(blueprint)[0]
+        return watch_steps(spec)[0]
 
 
 @pytest.mark.parametrize("device", ["cpu", "cuda"])
 def test_memory_covers_packed_rows_and_a_gpus_repeated_keys(device):
     """Heads that are wider than the model, as in Qwen3, make attention's tensors count."""
     sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 2}
-    blueprint = blueprint_of("llama", sizes | {"head_dim": 32}, 256, batch=2, lora=1, device=device)
-    predicted = replay(blueprint, Tracer(blueprint).trace(blueprint), 0).memory.total
-    assert predicted == pytest.approx(run(1, _peak_on_packed_rows, blueprint)[0], rel=0.05)
+    spec = spec_of("llama", sizes | {"head_dim": 32}, 256, batch=2, lora=1, device=device)
+    predicted = replay(spec, Tracer(spec).trace(spec), 0).memory.total
+    assert predicted == pytest.approx(run(1, _peak_on_packed_rows, spec)[0], rel=0.05)
 
 
 def test_the_assumed_routing_is_that_of_uniform_choices():
-    blueprint = blueprint_of("mixtral", {"num_local_experts": 7}, 8, ep=3)
+    spec = spec_of("mixtral", {"num_local_experts": 7}, 8, ep=3)
     ids = torch.rand(20_000, 7, generator=torch.Generator().manual_seed(0)).topk(2).indices
     drawn = [
         torch.isin(ids, torch.tensor(held)).any(1).sum() for held in ([0, 1, 2], [3, 4], [5, 6])
     ]
-    sent, received = AssumedRouting(blueprint.sizes, blueprint.topology, 1.0).counts(len(ids))
+    sent, received = AssumedRouting(spec.sizes, spec.dims, 1.0).counts(len(ids))
     assert sent == pytest.approx([int(count) for count in drawn], rel=0.02)
     assert received == [sent[0]] * 3
 
 
 def test_skew_costs_the_busiest_rank_memory_and_work_up_to_every_token():
-    blueprint = blueprint_of("mixtral", {"num_local_experts": 8}, 64, ep=8)
-    tracer = Tracer(blueprint)
-    mild, double, every, beyond = (tracer.trace(blueprint, s).layers[1] for s in (1, 2, 4, 9))
+    spec = spec_of("mixtral", {"num_local_experts": 8}, 64, ep=8)
+    tracer = Tracer(spec)
+    mild, double, every, beyond = (tracer.trace(spec, s).layers[1] for s in (1, 2, 4, 9))
     assert mild.forward.net < double.forward.net < every.forward.net == beyond.forward.net
     assert mild.forward.flops < double.forward.flops < every.forward.flops == beyond.forward.flops
     assert Counter(c.kind for c in mild.forward.collectives) == {"all_to_all": 5}
@@ -125,8 +125,8 @@ def test_skew_costs_the_busiest_rank_memory_and_work_up_to_every_token():
 
 def test_fused_attention_keeps_no_scores():
     def kept(seq_len, **options):
-        blueprint = blueprint_of("llama", {}, seq_len, batch=1, **options)
-        return Tracer(blueprint).trace(blueprint).layers[1].forward.net
+        spec = spec_of("llama", {}, seq_len, batch=1, **options)
+        return Tracer(spec).trace(spec).layers[1].forward.net
 
     assert kept(4096) == 2 * kept(2048)
     assert kept(4096, attention="shardwise") > 3 * kept(2048, attention="shardwise")

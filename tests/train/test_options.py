@@ -10,10 +10,10 @@ import pytest
 from shardwise import UsageError
 from shardwise.cli.train import merged_options
 from shardwise.families import Sizes
+from shardwise.train.degrees import arrange
 from shardwise.train.job import entry
 from shardwise.train.optimizer import learning_rate
 from shardwise.train.options import TrainOptions
-from shardwise.train.topology import arrange
 from tests.train.common import DENSE, MOE, column
 
 SIZES = Sizes(5, 48, 101, 6, 3, 8, 22, experts=8, expert_width=22, top_k=2)
@@ -74,8 +74,8 @@ def test_a_mistake_in_a_config_file_is_named(tmp_path, text, message):
     ],
 )
 def test_the_degrees_that_are_left_out(given, world_size, dp, etp):
-    topology = arrange(TrainOptions(**given), SIZES, 64, world_size)
-    assert (topology.dp, topology.etp) == (dp, etp)
+    dims = arrange(TrainOptions(**given), SIZES, 64, world_size)
+    assert (dims.dp, dims.etp) == (dp, etp)
 
 
 def test_a_world_size_that_does_not_fit_is_refused():

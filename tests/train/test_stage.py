@@ -9,9 +9,9 @@ from shardwise.data import Batch
 from shardwise.ops import dense
 from shardwise.train import attention
 from shardwise.train.assembly import build_stage
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 from tests.models import tiny_model
 from tests.train.common import documents_of, mean_loss
 
@@ -19,8 +19,8 @@ CPU = torch.device("cpu")
 
 
 def stage_of(model, seq_len, **options):
-    blueprint = Blueprint.of(model.config, TrainOptions(batch=1, router_loss=0, **options), seq_len)
-    stage = build_stage(blueprint, 0, CPU)
+    spec = TrainSpec.of(model.config, TrainOptions(batch=1, router_loss=0, **options), seq_len)
+    stage = build_stage(spec, 0, CPU)
     stage.load_state_dict(model.state_dict())
     return stage
 

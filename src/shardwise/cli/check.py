@@ -20,15 +20,15 @@ def check(config: ConfigFile = None, **given: Any) -> None:
     from shardwise.plan.check import describe, rehearse, report
     from shardwise.plan.configs import load_config
     from shardwise.plan.shrink import shrink
-    from shardwise.train.blueprint import Blueprint
+    from shardwise.train.spec import TrainSpec
 
-    full_size = Blueprint.of(load_config(options.model), options, data_options.seq_len)
-    blueprint = shrink(full_size)
-    if (dp := blueprint.topology.dp) != full_size.topology.dp:
-        print(f"dp is lowered from {full_size.topology.dp} to {dp}: further ranks do the same.")
-    print(describe(blueprint), flush=True)
+    full_size = TrainSpec.of(load_config(options.model), options, data_options.seq_len)
+    spec = shrink(full_size)
+    if (dp := spec.dims.dp) != full_size.dims.dp:
+        print(f"dp is lowered from {full_size.dims.dp} to {dp}: further ranks do the same.")
+    print(describe(spec), flush=True)
     try:
-        verdict = rehearse(blueprint)
+        verdict = rehearse(spec)
     except RunFailed as failure:
         print(f"error: {failure}", file=sys.stderr)
         raise typer.Exit(1) from None

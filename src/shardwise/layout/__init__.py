@@ -4,7 +4,7 @@ from shardwise.layout.box import Box
 from shardwise.layout.layout import Layout
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.part import Part
-from shardwise.layout.placement import Partial, Placement, Replicate, Segment, Shard, deal
+from shardwise.layout.placement import Partial, Placement, Replicate, Segment, Shard, even_share
 
 __all__ = [
     "Box",
@@ -16,5 +16,5 @@ __all__ = [
     "Replicate",
     "Segment",
     "Shard",
-    "deal",
+    "even_share",
 ]

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from shardwise.errors import UsageError
 from shardwise.layout.mesh import Mesh
 from shardwise.layout.part import Part
-from shardwise.layout.placement import Partial, Placement, Replicate, Segment, Shard, deal
+from shardwise.layout.placement import Partial, Placement, Replicate, Segment, Shard, even_share
 
 
 @dataclass(frozen=True, slots=True, init=False)
@@ -63,7 +63,9 @@ class Layout:
         for segment in self.segments_of(dim):
             span = range(offset, offset + segment.size)
             for axis in axes:
-                share = deal(len(span) // segment.unit, self.mesh.shape[axis], coordinate[axis])
+                share = even_share(
+                    len(span) // segment.unit, self.mesh.shape[axis], coordinate[axis]
+                )
                 span = span[share.start * segment.unit : share.stop * segment.unit]
             spans.append(span)
             offset += segment.size

@@ -11,7 +11,7 @@ from shardwise.layout.box import Box
 class Part:
     """Along dimension d, the local tensor is the global index ranges `spans[d]`, end to end.
 
-    No span is empty and no two touch, so equal holdings compare equal.
+    No span is empty and no two touch, so equal parts compare equal.
     """
 
     shape: tuple[int, ...]

@@ -8,7 +8,7 @@ from shardwise.errors import UsageError
 REDUCTIONS = ("sum", "max", "min")
 
 
-def deal(units: int, parts: int, index: int) -> range:
+def even_share(units: int, parts: int, index: int) -> range:
     """The units that part `index` gets. The first parts take the extra: 5 on 4 is 2, 1, 1, 1."""
     each, extra = divmod(units, parts)
     start = index * each + min(index, extra)

@@ -11,7 +11,7 @@ from torch.optim.optimizer import Optimizer, register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise.layout import Replicate
-from shardwise.parallel.state import holdings
+from shardwise.parallel.state import local_shards
 
 # By class name, because several libraries have their own of each.
 _NOT_ELEMENTWISE = re.compile("(?i)adafactor|galore|lamb(?!da)|^lars|lbfgs|muon|shampoo|soap")
@@ -19,7 +19,7 @@ _split_names = WeakTensorKeyDictionary()
 
 
 def watch_optimizers(model: nn.Module) -> None:
-    split = [held for held in holdings(model) if set(held.layout.placements) != {Replicate()}]
+    split = [held for held in local_shards(model) if set(held.layout.placements) != {Replicate()}]
     for held in split:
         _split_names[held.parameter] = held.name
     if split:

@@ -12,7 +12,7 @@ from shardwise.checkpoint import Piece, convert_checkpoint, write_manifest, writ
 from shardwise.errors import UsageError
 from shardwise.families import FAMILIES
 from shardwise.layout import Mesh, Part
-from shardwise.parallel.state import gather_state, holdings, mesh_of
+from shardwise.parallel.state import gather_state, local_shards, mesh_of
 from shardwise.paths import expanded
 from shardwise.tensor.comm.groups import current_rank
 from shardwise.tensor.comm.together import on_first_rank, together
@@ -91,7 +91,7 @@ def _converter_knows(model: Any) -> bool:
 
 def _write_own(model: nn.Module, mesh: Mesh, folder: Path) -> Any:
     rank = current_rank(mesh)
-    pieces = [Piece(h.name, h.part, h.local) for h in holdings(model) if h.is_first_copy]
+    pieces = [Piece(h.name, h.part, h.local) for h in local_shards(model) if h.is_first_copy]
     if rank == mesh.ranks[0]:
         persistent = model.state_dict().keys()
         buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in persistent)

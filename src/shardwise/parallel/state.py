@@ -13,7 +13,7 @@ from shardwise.layout import Layout, Mesh, Part
 from shardwise.parallel.data_parallel import reshard_parameters
 from shardwise.tensor.api import from_local
 from shardwise.tensor.comm.groups import current_rank
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
@@ -30,7 +30,7 @@ class _Record:
 
 
 @dataclass(frozen=True)
-class Holding:
+class LocalShard:
     """What this rank has of one parameter, after FSDP2 too has taken its cut."""
 
     name: str
@@ -63,7 +63,7 @@ def mesh_of(model: nn.Module) -> Mesh | None:
     return next((record.mesh for record in records if record), None)
 
 
-def holdings(model: nn.Module) -> list[Holding]:
+def local_shards(model: nn.Module) -> list[LocalShard]:
     """One for each parameter, in the same order on every rank. A tied one appears once."""
     reshard_parameters(model)
     mesh = mesh_of(model)
@@ -81,11 +81,11 @@ def holdings(model: nn.Module) -> list[Holding]:
                 "Change the model first, then parallelize it."
             )
         part = _after_fsdp(layout.part(rank), parameter)
-        held.append(Holding(name, parameter, layout, part, layout.is_first_copy(rank)))
+        held.append(LocalShard(name, parameter, layout, part, layout.is_first_copy(rank)))
     return held
 
 
-def gradient_norm(held: Iterable[Holding], mesh: Mesh | None, device: torch.device) -> Tensor:
+def gradient_norm(held: Iterable[LocalShard], mesh: Mesh | None, device: torch.device) -> Tensor:
     """The 2-norm of the whole gradient, in fp64, counting each element once."""
     squares = [torch.zeros((), dtype=torch.float64, device=device)]
     for holding in held:
@@ -97,11 +97,11 @@ def gradient_norm(held: Iterable[Holding], mesh: Mesh | None, device: torch.devi
             squares.append(rows.double().square().sum().to(device))
     total = torch.stack(squares).sum()
     if mesh is not None:
-        total = Channel.along(mesh, mesh.names, "gradient norm").all_reduce(total)
+        total = Communicator.along(mesh, mesh.names, "gradient norm").all_reduce(total)
     return total.sqrt()
 
 
-def clip_gradients(held: Iterable[Holding], norm: Tensor, max_norm: float) -> None:
+def clip_gradients(held: Iterable[LocalShard], norm: Tensor, max_norm: float) -> None:
     gradients = [grad for holding in held if (grad := holding.local_grad) is not None]
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
     for grad in gradients:
@@ -117,7 +117,7 @@ def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:
         )
     if not max_norm >= 0:
         raise UsageError(f"max_norm={max_norm} must be at least 0.")
-    held = holdings(model)
+    held = local_shards(model)
     device = held[0].parameter.device if held else torch.device("cpu")
     norm = gradient_norm(held, mesh_of(model), device)
     if math.isfinite(max_norm):
@@ -133,7 +133,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Tensor]:
 def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     """A rank that does not `keep` it only helps the others, and gets nothing."""
     whole = {}
-    for held in holdings(model):
+    for held in local_shards(model):
         gathered = gather(held, held.parameter)
         if keep:
             whole[id(held.parameter)] = gathered
@@ -147,7 +147,7 @@ def gather_state(model: nn.Module, *, keep: bool) -> dict[str, Any]:
     return {name: copied(value) for name, value in state.items()}
 
 
-def gather(held: Holding, tensor: Tensor) -> Tensor:
+def gather(held: LocalShard, tensor: Tensor) -> Tensor:
     """A CPU copy of the whole of a parameter, or of its gradient."""
     local, layout = tensor.detach(), held.layout
     if _is_cut_by_fsdp(local):

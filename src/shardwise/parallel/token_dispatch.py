@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.layout import Mesh, deal
+from shardwise.layout import Mesh, even_share
 from shardwise.tensor.comm.collectives import all_to_all
 
 _AXES = ("ep", "etp")
@@ -26,7 +26,7 @@ class Dispatch:
         self._mesh = mesh
         self._tokens = len(expert_ids_TK)
         ep, etp = map(mesh.degree, _AXES)
-        shares = (deal(experts, ep, index) for index in range(ep))
+        shares = (even_share(experts, ep, index) for index in range(ep))
         wanted = torch.stack(
             [((expert_ids_TK >= s.start) & (expert_ids_TK < s.stop)).any(dim=1) for s in shares]
         ).repeat_interleave(etp, dim=0)

@@ -12,14 +12,14 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from shardwise.layout import Part
-from shardwise.parallel.state import Holding, gradient_norm
+from shardwise.parallel.state import LocalShard, gradient_norm
 from shardwise.plan.report import table
 from shardwise.plan.rows import RandomRows
 from shardwise.tensor.comm.together import together
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.fresh import fill_random
 from shardwise.train.job.launch import launch
-from shardwise.train.step import Trainer
+from shardwise.train.spec import TrainSpec
+from shardwise.train.trainer import Trainer
 
 TOLERANCE = 1e-4
 # A gradient that is zero but for rounding is judged against this share of the largest one.
@@ -55,19 +55,19 @@ class _Step:
     gradients: dict[str, tuple[Part, NDArray[np.float32]]]
 
 
-def rehearse(blueprint: Blueprint) -> Verdict:
+def rehearse(spec: TrainSpec) -> Verdict:
     """Every rank's own part is compared, so copies that disagree are caught too."""
     options = dataclasses.replace(
-        blueprint.options,
+        spec.options,
         **dict.fromkeys(("dp", "tp", "pp", "ep"), 1),  # type: ignore[arg-type]
         etp=None,
         stage_layers=(),
-        micro_batch=blueprint.options.batch,
+        micro_batch=spec.options.batch,
         sequence_parallel=False,
         recompute=False,
     )
-    ranks = _run(blueprint)
-    (expected,) = _run(Blueprint.of(blueprint.config, options, blueprint.seq_len))
+    ranks = _run(spec)
+    (expected,) = _run(TrainSpec.of(spec.config, options, spec.seq_len))
     numbers = [
         Difference(name, None, max(_relative(r.numbers[name] - value, value) for r in ranks))
         for name, value in expected.numbers.items()
@@ -78,12 +78,12 @@ def rehearse(blueprint: Blueprint) -> Verdict:
     return Verdict(numbers, sorted(gradients, key=lambda each: -each.error))
 
 
-def describe(blueprint: Blueprint) -> str:
-    sizes, topology = blueprint.sizes, blueprint.topology
+def describe(spec: TrainSpec) -> str:
+    sizes, dims = spec.sizes, spec.dims
     experts = f", {sizes.experts} experts (top {sizes.top_k})" * bool(sizes.experts)
     return (
-        f"Rehearsing {topology} in fp32 on the CPU, with {blueprint.options.batch} rows of "
-        f"{blueprint.seq_len} tokens.\nThe shrunken {blueprint.family.model_type} has "
+        f"Rehearsing {dims} in fp32 on the CPU, with {spec.options.batch} rows of "
+        f"{spec.seq_len} tokens.\nThe shrunken {spec.family.model_type} has "
         f"{sizes.layers} layers of width {sizes.hidden}, {sizes.heads} heads "
         f"({sizes.kv_heads} KV){experts}."
     )
@@ -102,26 +102,26 @@ def report(verdict: Verdict) -> Iterator[str]:
     yield f"FAILED: {wrong} differ by more than {TOLERANCE:g}. Do not train on this layout."
 
 
-def _run(blueprint: Blueprint) -> list[_Step]:
-    ranks, timeout = blueprint.topology.mesh.size, blueprint.options.timeout
-    return launch(functools.partial(_step, blueprint), ranks, device_type="cpu", timeout=timeout)
+def _run(spec: TrainSpec) -> list[_Step]:
+    ranks, timeout = spec.dims.mesh.size, spec.options.timeout
+    return launch(functools.partial(_step, spec), ranks, device_type="cpu", timeout=timeout)
 
 
-def _step(blueprint: Blueprint) -> list[_Step]:
-    options, device = blueprint.options, torch.device("cpu")
-    trainer = Trainer(blueprint, dist.get_rank(), device)
-    for held in trainer.holdings:
+def _step(spec: TrainSpec) -> list[_Step]:
+    options, device = spec.options, torch.device("cpu")
+    trainer = Trainer(spec, dist.get_rank(), device)
+    for held in trainer.local_shards:
         _fill(held, options.seed)
-    shape = options.batch, blueprint.seq_len, blueprint.sizes.vocabulary
+    shape = options.batch, spec.seq_len, spec.sizes.vocabulary
     data = RandomRows(*shape, ragged=True, seed=options.seed)
     record = trainer.accumulate_gradients(data, list(range(options.batch)))
     numbers = {"loss": record["loss"]}
-    if blueprint.routed_layers:
+    if spec.routed_layers:
         numbers["router loss"] = record["aux_loss"]
-    numbers["gradient norm"] = gradient_norm(trainer.holdings, trainer.mesh, device).item()
+    numbers["gradient norm"] = gradient_norm(trainer.local_shards, trainer.mesh, device).item()
     gradients = {
         held.name: (held.part, torch.zeros(held.part.local_shape) if grad is None else grad)
-        for held in trainer.holdings
+        for held in trainer.local_shards
         for grad in [held.local_grad]
         if held.parameter.requires_grad
     }
@@ -129,7 +129,7 @@ def _step(blueprint: Blueprint) -> list[_Step]:
     return together(trainer.mesh, lambda: own)
 
 
-def _fill(held: Holding, seed: int) -> None:
+def _fill(held: LocalShard, seed: int) -> None:
     """Norms, biases and LoRA's B are random too: as 1 and 0 they would hide faults."""
     shape = held.part.shape
     mean, std = (0.5, 0.2) if len(shape) == 1 else (0.0, shape[-1] ** -0.5)

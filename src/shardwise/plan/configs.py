@@ -7,8 +7,8 @@ from shardwise.checkpoint import open_model, sources
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.settings import read_json
 from shardwise.errors import UsageError
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.job.source import make_config
+from shardwise.train.spec import TrainSpec
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -27,18 +27,18 @@ def load_config(model: str | None) -> "PreTrainedConfig":
     return make_config(open_model(path).config, model)
 
 
-def layer_kinds(blueprint: Blueprint) -> list[tuple[bool, str | None]]:
+def layer_kinds(spec: TrainSpec) -> list[tuple[bool, str | None]]:
     """For each layer, all that can set it apart: whether it has experts, and how it attends."""
-    types = getattr(blueprint.config, "layer_types", None) or [None] * blueprint.sizes.layers
-    return [(index in blueprint.routed_layers, kind) for index, kind in enumerate(types)]
+    types = getattr(spec.config, "layer_types", None) or [None] * spec.sizes.layers
+    return [(index in spec.routed_layers, kind) for index, kind in enumerate(types)]
 
 
-def with_layers(blueprint: Blueprint, layers: Sequence[int]) -> dict[str, Any]:
+def with_layers(spec: TrainSpec, layers: Sequence[int]) -> dict[str, Any]:
     """The values of a configuration whose layers are like the given ones of the model."""
-    values: dict[str, Any] = blueprint.config.to_dict() | {"num_hidden_layers": len(layers)}
+    values: dict[str, Any] = spec.config.to_dict() | {"num_hidden_layers": len(layers)}
     if values.get("layer_types"):
         values["layer_types"] = [values["layer_types"][index] for index in layers]
     if "mlp_only_layers" in values:
-        dense = [at for at, index in enumerate(layers) if index not in blueprint.routed_layers]
+        dense = [at for at, index in enumerate(layers) if index not in spec.routed_layers]
         values |= {"mlp_only_layers": dense, "decoder_sparse_step": 1}
     return values

@@ -8,8 +8,8 @@ from shardwise.plan.machine import Machine, bytes_sent
 from shardwise.plan.replay import StageStep, replay_stages
 from shardwise.plan.trace import Trace
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.blueprint import Blueprint
-from shardwise.train.topology import Topology
+from shardwise.train.degrees import ParallelDims
+from shardwise.train.spec import TrainSpec
 
 AXES = ("dp", "tp", "ep", "etp", "expert_dp", "pp", "all")
 
@@ -18,7 +18,7 @@ AXES = ("dp", "tp", "ep", "etp", "expert_dp", "pp", "all")
 class Estimate:
     """Of one step, under one assumption about routing."""
 
-    blueprint: Blueprint
+    spec: TrainSpec
     rank: int
     """The fullest."""
     memory: Memory
@@ -38,24 +38,24 @@ class Estimate:
         return sum(self.times.values())
 
 
-def estimate(blueprint: Blueprint, trace: Trace, machine: Machine, row_flops: float) -> Estimate:
+def estimate(spec: TrainSpec, trace: Trace, machine: Machine, row_flops: float) -> Estimate:
     """`row_flops` is what one row costs a single device."""
-    topology, stages = blueprint.topology, replay_stages(blueprint, trace)
-    count, group = topology.micro_batches, topology.dp * topology.tp
-    fullest = max(range(topology.pp), key=lambda index: stages[index].memory.total)
+    dims, stages = spec.dims, replay_stages(spec, trace)
+    count, group = dims.micro_batches, dims.dp * dims.tp
+    fullest = max(range(dims.pp), key=lambda index: stages[index].memory.total)
     distinct = {id(stage): stage for stage in stages}
-    paces = {key: _micro_batch_times(blueprint, stage, machine) for key, stage in distinct.items()}
+    paces = {key: _micro_batch_times(spec, stage, machine) for key, stage in distinct.items()}
     slowest = max(paces, key=lambda key: sum(paces[key].values()))
     times = {cause: count * seconds for cause, seconds in paces[slowest].items()}
     # The slowest stage works all the time but while one micro-batch passes the others.
     busy = sum(times.values())
     times["bubble"] = sum(sum(paces[id(stage)].values()) for stage in stages) - busy / count
     bubble = times["bubble"] / (busy + times["bubble"])
-    for axis, seconds in _exposed_times(topology, distinct[slowest], machine, times).items():
+    for axis, seconds in _exposed_times(dims, distinct[slowest], machine, times).items():
         times[axis] = times.get(axis, 0.0) + seconds
-    fair_share = blueprint.options.batch * row_flops / (group * topology.pp)
+    fair_share = spec.options.batch * row_flops / (group * dims.pp)
     return Estimate(
-        blueprint=blueprint,
+        spec=spec,
         rank=fullest * group,
         memory=stages[fullest].memory,
         collectives=stages[fullest].collectives(count),
@@ -78,30 +78,28 @@ def _traffic(ranks: list[Counter[Collective]]) -> dict[str, float]:
     return {axis: most for axis in AXES if (most := max(sent(rank, axis) for rank in ranks))}
 
 
-def _micro_batch_times(
-    blueprint: Blueprint, stage: StageStep, machine: Machine
-) -> dict[str, float]:
-    compute = stage.flops / machine.flops_per_second(blueprint.options.dtype)
-    return {"compute": compute, **_times(blueprint.topology, stage.each_micro_batch, machine)}
+def _micro_batch_times(spec: TrainSpec, stage: StageStep, machine: Machine) -> dict[str, float]:
+    compute = stage.flops / machine.flops_per_second(spec.options.dtype)
+    return {"compute": compute, **_times(spec.dims, stage.each_micro_batch, machine)}
 
 
 def _exposed_times(
-    topology: Topology, stage: StageStep, machine: Machine, times: dict[str, float]
+    dims: ParallelDims, stage: StageStep, machine: Machine, times: dict[str, float]
 ) -> dict[str, float]:
     """FSDP2's collectives, less what hides behind compute, and those that close the step."""
-    fsdp, exposed = _times(topology, stage.fsdp, machine), _times(topology, stage.closing, machine)
+    fsdp, exposed = _times(dims, stage.fsdp, machine), _times(dims, stage.closing, machine)
     for axis, seconds in fsdp.items():
         exposed[axis] += seconds * (1 - min(machine.overlap, times["compute"] / sum(fsdp.values())))
     return exposed
 
 
 def _times(
-    topology: Topology, collectives: Counter[Collective], machine: Machine
+    dims: ParallelDims, collectives: Counter[Collective], machine: Machine
 ) -> defaultdict[str, float]:
     strides = {
-        "pp": topology.dp * topology.tp,
-        "dp": topology.tp,
-        "expert_dp": topology.ep * topology.etp,
+        "pp": dims.dp * dims.tp,
+        "dp": dims.tp,
+        "expert_dp": dims.ep * dims.etp,
     }
     times: defaultdict[str, float] = defaultdict(float)
     for collective, count in collectives.items():

@@ -13,7 +13,7 @@ from shardwise.rules import operands_of
 from shardwise.rules.registry import name_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
 from shardwise.tensor.sharded import layout_of
-from shardwise.train.blueprint import Blueprint
+from shardwise.train.spec import TrainSpec
 from shardwise.train.stage import Stage
 
 _CASTS = ("to", "float", "contiguous")
@@ -35,16 +35,16 @@ class Explanation:
     backward: list[Collective] = field(default_factory=list)
 
 
-def explain(tracer: Tracer, blueprint: Blueprint) -> Explanation:
+def explain(tracer: Tracer, spec: TrainSpec) -> Explanation:
     """Of the last layer that has experts, or else of the last layer."""
-    explanation = Explanation(max(blueprint.routed_layers, default=blueprint.sizes.layers - 1))
+    explanation = Explanation(max(spec.routed_layers, default=spec.sizes.layers - 1))
     index = tracer.stand_ins[explanation.layer]
 
     def watch(stage: Stage) -> None:
         _Watcher(stage.get_submodule(f"{stage.family.layers}.{index}"), log, explanation.forward)
 
     with record_collectives() as log:
-        _, (_embedding, *layers, _head) = record(tracer.shortened(blueprint), 1.0, watch)
+        _, (_embedding, *layers, _head) = record(tracer.shortened(spec), 1.0, watch)
     explanation.backward = layers[index].backward.collectives
     return explanation
 

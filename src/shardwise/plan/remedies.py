@@ -22,13 +22,13 @@ class Remedy:
 
 def find_remedies(planner: Planner, request: Request, ranking: Ranking) -> list[Remedy]:
     """The first is a device large enough for the leanest layout."""
-    closest = (planner.evaluate(request, each.blueprint) for each in ranking.too_large[:_CLOSEST])
+    closest = (planner.evaluate(request, each.spec) for each in ranking.too_large[:_CLOSEST])
     leanest = min(closest, key=lambda fit: fit.peak)
     gigabytes = -int(-leanest.peak / (1 - request.machine.headroom) // 1e9)
     remedies = [Remedy(f"--memory {gigabytes}GB", leanest)]
     # Its layers' arrangement is kept, so that each attempt takes few new traces.
-    topology = leanest.blueprint.topology
-    narrow = request.with_options(tp=topology.tp, ep=topology.ep)
+    dims = leanest.spec.dims
+    narrow = request.with_options(tp=dims.tp, ep=dims.ep)
     if "micro_batch" not in request.given:
         narrow = narrow.with_options(micro_batch=1)
     for attempts in (_more_devices(narrow), _unpinned(request), _cheaper(narrow), _shorter(narrow)):

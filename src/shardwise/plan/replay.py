@@ -9,7 +9,7 @@ from shardwise.plan.fsdp import Ledger, Memory, Unit
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Experts, Gradient, Pass, Trace, Weight
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.blueprint import Blueprint
+from shardwise.train.spec import TrainSpec
 
 
 @dataclass(frozen=True)
@@ -30,38 +30,38 @@ class StageStep:
         return repeated + self.fsdp + self.closing
 
 
-def replay_stages(blueprint: Blueprint, trace: Trace) -> list[StageStep]:
+def replay_stages(spec: TrainSpec, trace: Trace) -> list[StageStep]:
     """A middle stage that is like an earlier one stands for it, with no more in flight."""
     known: dict[object, StageStep] = {}
-    stages, steps = blueprint.topology.stages, []
+    stages, steps = spec.dims.stages, []
     for index, layers in enumerate(stages):
         key = (index == 0, index == len(stages) - 1, *(id(trace.layers[at]) for at in layers))
         if key not in known:
-            known[key] = replay(blueprint, trace, index)
+            known[key] = replay(spec, trace, index)
         steps.append(known[key])
     return steps
 
 
-def replay(blueprint: Blueprint, trace: Trace, stage: int) -> StageStep:
-    rank = _Rank(blueprint, trace, stage)
+def replay(spec: TrainSpec, trace: Trace, stage: int) -> StageStep:
+    rank = _Rank(spec, trace, stage)
     rank.run_step()
     passes = [each for part in rank.parts for each in (part.block.forward, part.block.backward)]
     collectives = Counter(itertools.chain.from_iterable(each.collectives for each in passes))
     for has_peer, backward in ((not rank.is_last, False), (not rank.is_first, True)):
         if has_peer:
             collectives[Collective("send", trace.boundary_bytes, ("pp",), 2, "stage", backward)] = 1
-    flops, closing = sum(each.flops for each in passes), _closing(blueprint, rank.tied_bytes)
+    flops, closing = sum(each.flops for each in passes), _closing(spec, rank.tied_bytes)
     return StageStep(rank.ledger.peak, flops, collectives, rank.ledger.collectives, closing)
 
 
-def _closing(blueprint: Blueprint, tied_bytes: int) -> Counter[Collective]:
-    topology, closing = blueprint.topology, Counter[Collective]()
+def _closing(spec: TrainSpec, tied_bytes: int) -> Counter[Collective]:
+    dims, closing = spec.dims, Counter[Collective]()
     if tied_bytes:
         closing[Collective("all_reduce", tied_bytes, ("pp",), 2, "tied embedding", False)] = 1
-    ranks, loads = topology.pp * topology.dp * topology.tp, len(blueprint.routed_layers)
+    ranks, loads = dims.pp * dims.dp * dims.tp, len(spec.routed_layers)
     # Each is an fp64 or an int64: two losses with the experts' loads, the norm, and peak memory.
     numbers = [
-        (2 + loads * blueprint.sizes.experts, "metrics"),
+        (2 + loads * spec.sizes.experts, "metrics"),
         (1, "gradient norm"),
         (1, "metrics"),
     ]
@@ -79,20 +79,20 @@ class _Part:
 
 
 class _Rank:
-    def __init__(self, blueprint: Blueprint, trace: Trace, stage: int) -> None:
-        topology, self.ledger = blueprint.topology, Ledger()
-        self._topology, self._stage = topology, stage
-        self.is_first, self.is_last = stage == 0, stage == topology.pp - 1
-        expert_dp = topology.dp * topology.tp // (topology.ep * topology.etp)
+    def __init__(self, spec: TrainSpec, trace: Trace, stage: int) -> None:
+        dims, self.ledger = spec.dims, Ledger()
+        self._dims, self._stage = dims, stage
+        self.is_first, self.is_last = stage == 0, stage == dims.pp - 1
+        expert_dp = dims.dp * dims.tp // (dims.ep * dims.etp)
 
         def unit(weights: list[Weight], of_experts: bool = False) -> Unit:
-            group = ("expert_dp", expert_dp) if of_experts else ("dp", topology.dp)
+            group = ("expert_dp", expert_dp) if of_experts else ("dp", dims.dp)
             own = [weight for weight in weights if weight.is_expert == of_experts]
-            return Unit(self.ledger, own, *group, blueprint.compute_dtype)
+            return Unit(self.ledger, own, *group, spec.compute_dtype)
 
         before, after = [trace.embedding] * self.is_first, [trace.head] * self.is_last
         self._root = unit([weight for block in (*before, *after) for weight in block.weights])
-        layers = [trace.layers[index] for index in topology.stages[stage]]
+        layers = [trace.layers[index] for index in dims.stages[stage]]
         self.parts = [
             *(_Part(block, self._root) for block in before),
             *(_Part(block, unit(block.weights), unit(block.weights, True)) for block in layers),
@@ -103,19 +103,19 @@ class _Rank:
         self._next_in_backward = dict(zip(self._units[1:], self._units, strict=False))
         self._saved = 0
         self.tied_bytes = 0
-        if blueprint.config.tie_word_embeddings and self.is_first != self.is_last:
+        if spec.config.tie_word_embeddings and self.is_first != self.is_last:
             table = (trace.embedding if self.is_first else trace.head).weights[-1]
             self.tied_bytes = (
                 table.trains * table.stored.itemsize * self._root.shard_elements(table)
             )
         # The schedule allocates a place for every message of the step before it begins.
         peers = (not self.is_first) + (not self.is_last)
-        self.ledger.now.buffers += peers * topology.micro_batches * trace.boundary_bytes
+        self.ledger.now.buffers += peers * dims.micro_batches * trace.boundary_bytes
 
     def run_step(self) -> None:
         """1F1B, which one stage follows too. Passes that only repeat the last are counted."""
-        count = self._topology.micro_batches
-        in_flight = min(count, self._topology.pp - self._stage)
+        count = self._dims.micro_batches
+        in_flight = min(count, self._dims.pp - self._stage)
         for times in (1, in_flight - 2, min(in_flight - 1, 1)):
             self._repeat(times, self._forward)
         for times in (min(count - in_flight, 1), count - in_flight - 1):
@@ -163,7 +163,7 @@ class _Rank:
                 self._after_backward(part.unit)
         self.ledger.now.activations = after
         self._after_backward(self._root)
-        if self._topology.pp == 1:
+        if self._dims.pp == 1:
             self._reduce_the_rest()
 
     def _play(
@@ -186,7 +186,7 @@ class _Rank:
             self._next_in_backward[unit].prefetch()
 
     def _after_backward(self, unit: Unit) -> None:
-        if self._topology.pp == 1:
+        if self._dims.pp == 1:
             unit.reduce()
         else:
             unit.accumulate()

@@ -4,8 +4,8 @@ import math
 from dataclasses import dataclass
 
 from shardwise.families import Sizes
-from shardwise.layout import deal
-from shardwise.train.topology import Topology
+from shardwise.layout import even_share
+from shardwise.train.degrees import ParallelDims
 
 
 @dataclass(frozen=True)
@@ -13,12 +13,12 @@ class AssumedRouting:
     """Each token picks its experts uniformly, but the first rank's get `skew` times their share."""
 
     sizes: Sizes
-    topology: Topology
+    dims: ParallelDims
     skew: float
 
     def counts(self, tokens: int) -> list[list[int]]:
         """The rows that the first rank of an expert group sends to each rank, and receives."""
-        ep, etp = self.topology.ep, self.topology.etp
+        ep, etp = self.dims.ep, self.dims.etp
         chances = [self._chance(self._held(index)) for index in range(ep)]
         chances[0] = min(chances[0] * self.skew, 1.0)
         sent = [round(tokens * chance) for chance in chances for _ in range(etp)]
@@ -26,13 +26,13 @@ class AssumedRouting:
 
     def slots(self, seq_len: int) -> float:
         """The pairs of a token and an expert that the first rank computes for a micro-batch."""
-        topology, top_k = self.topology, self.sizes.top_k
-        tokens = topology.micro_batch * seq_len * topology.ep * topology.etp / topology.tp
+        dims, top_k = self.dims, self.sizes.top_k
+        tokens = dims.micro_batch * seq_len * dims.ep * dims.etp / dims.tp
         share = self._held(0) / max(self.sizes.experts, 1)
         return tokens * min(top_k * share * self.skew, top_k, self._held(0))
 
     def _held(self, index: int) -> int:
-        return len(deal(self.sizes.experts, self.topology.ep, index))
+        return len(even_share(self.sizes.experts, self.dims.ep, index))
 
     def _chance(self, held: int) -> float:
         """That a token picks any of `held` experts."""

@@ -15,9 +15,9 @@ from shardwise.plan.machine import Machine
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Pass, Trace, Tracer
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.blueprint import Blueprint
+from shardwise.train.degrees import arrange
 from shardwise.train.options import TrainOptions, comma_separated, flag
-from shardwise.train.topology import arrange
+from shardwise.train.spec import TrainSpec
 
 DEGREES = ("dp", "tp", "pp", "ep")
 CHOICES = (*DEGREES, "sequence_parallel", "micro_batch", "recompute")
@@ -50,8 +50,8 @@ class Fit:
     skewed: Estimate
 
     @property
-    def blueprint(self) -> Blueprint:
-        return self.balanced.blueprint
+    def spec(self) -> TrainSpec:
+        return self.balanced.spec
 
     @property
     def peak(self) -> int:
@@ -73,15 +73,15 @@ class Planner:
     """For one model. It keeps its traces from one request to the next."""
 
     def __init__(self, config: Any, request: Request) -> None:
-        self._config, self._alone = config, dict[int, Blueprint]()
+        self._config, self._alone = config, dict[int, TrainSpec]()
         self.tracer = Tracer(self.one_device(request))
 
-    def one_device(self, request: Request) -> Blueprint:
+    def one_device(self, request: Request) -> TrainSpec:
         options = dataclasses.replace(
             request.options, dp=1, tp=1, pp=1, ep=1, etp=None, stage_layers=(), micro_batch=1
         )
         if options.lora not in self._alone:
-            self._alone[options.lora] = Blueprint.of(self._config, options, request.seq_len)
+            self._alone[options.lora] = TrainSpec.of(self._config, options, request.seq_len)
         options = dataclasses.replace(options, sequence_parallel=False, batch=request.batch)
         alone = dataclasses.replace(self._alone[options.lora], seq_len=request.seq_len)
         return _under(alone, options)
@@ -102,38 +102,38 @@ class Planner:
                 needs.setdefault(index, []).append(guess)
             elif len(fits) >= top:
                 slower[index] = guess
-            elif (skewed := self._exact(request, guess.blueprint, skew=True)).memory.total > usable:
+            elif (skewed := self._exact(request, guess.spec, skew=True)).memory.total > usable:
                 needs.setdefault(index, []).append(skewed)
             else:
-                fits[index] = Fit(self._exact(request, guess.blueprint, skew=False), skewed)
+                fits[index] = Fit(self._exact(request, guess.spec, skew=False), skewed)
         too_large = [min(needs[i], key=_bytes) for i in needs if i not in fits and i not in slower]
         best = sorted(fits.values(), key=lambda fit: fit.balanced.seconds)
         return Ranking(best, list(slower.values()), sorted(too_large, key=_bytes), impossible)
 
-    def evaluate(self, request: Request, blueprint: Blueprint) -> Fit:
-        return Fit(*(self._exact(request, blueprint, skew=skew) for skew in (False, True)))
+    def evaluate(self, request: Request, spec: TrainSpec) -> Fit:
+        return Fit(*(self._exact(request, spec, skew=skew) for skew in (False, True)))
 
-    def _exact(self, request: Request, blueprint: Blueprint, *, skew: bool) -> Estimate:
-        trace = self.tracer.trace(blueprint, request.machine.skew if skew else 1.0)
-        return self._estimate(request, blueprint, trace)
+    def _exact(self, request: Request, spec: TrainSpec, *, skew: bool) -> Estimate:
+        trace = self.tracer.trace(spec, request.machine.skew if skew else 1.0)
+        return self._estimate(request, spec, trace)
 
-    def _guess(self, request: Request, blueprint: Blueprint) -> Estimate:
-        options = dataclasses.replace(blueprint.options, micro_batch=1, recompute=False)
-        row, again = self.tracer.trace(_under(blueprint, options)), 0.0
-        if blueprint.options.recompute:
+    def _guess(self, request: Request, spec: TrainSpec) -> Estimate:
+        options = dataclasses.replace(spec.options, micro_batch=1, recompute=False)
+        row, again = self.tracer.trace(_under(spec, options)), 0.0
+        if spec.options.recompute:
             # Recomputation stops once it has all that backward needs, short of the layer's end.
             once, twice = (self._one_row(request, recompute) for recompute in (False, True))
             again = (twice.flops - once.flops) / sum(block.forward.flops for block in once.layers)
-        return self._estimate(request, blueprint, _scaled(row, blueprint, again))
+        return self._estimate(request, spec, _scaled(row, spec, again))
 
-    def _estimate(self, request: Request, blueprint: Blueprint, trace: Trace) -> Estimate:
-        row = self._one_row(request, blueprint.options.recompute)
-        return estimate(blueprint, trace, request.machine, row.flops)
+    def _estimate(self, request: Request, spec: TrainSpec, trace: Trace) -> Estimate:
+        row = self._one_row(request, spec.options.recompute)
+        return estimate(spec, trace, request.machine, row.flops)
 
     def _one_row(self, request: Request, recompute: bool) -> Trace:
         return self.tracer.trace(self.one_device(request.with_options(recompute=recompute)))
 
-    def _layouts(self, request: Request) -> tuple[list[Blueprint], list[tuple[str, str]]]:
+    def _layouts(self, request: Request) -> tuple[list[TrainSpec], list[tuple[str, str]]]:
         alone, layouts, impossible = self.one_device(request), [], {}
         sizes, wanted = alone.sizes, dataclasses.replace(request.options, batch=request.batch)
         for degrees in _degrees(request, sizes.experts):
@@ -154,9 +154,9 @@ class Planner:
         return layouts, list(impossible.items())
 
 
-def _under(blueprint: Blueprint, options: TrainOptions) -> Blueprint:
-    topology = arrange(options, blueprint.sizes, blueprint.seq_len)
-    return dataclasses.replace(blueprint, options=options, topology=topology)
+def _under(spec: TrainSpec, options: TrainOptions) -> TrainSpec:
+    dims = arrange(options, spec.sizes, spec.seq_len)
+    return dataclasses.replace(spec, options=options, dims=dims)
 
 
 def _bytes(estimate: Estimate) -> int:
@@ -199,12 +199,12 @@ def _why_none(request: Request, impossible: dict[str, str]) -> str:
     )
 
 
-def _variants(layout: Blueprint, request: Request) -> Iterator[Blueprint]:
+def _variants(layout: TrainSpec, request: Request) -> Iterator[TrainSpec]:
     """Sequence parallelism sends the same bytes and keeps fewer, so it is on wherever tp is."""
-    given, options, topology = request.given, layout.options, layout.topology
+    given, options, dims = request.given, layout.options, layout.dims
     if "sequence_parallel" not in given:
-        options = dataclasses.replace(options, sequence_parallel=topology.tp > 1)
-    sizes = [topology.micro_batch] if "micro_batch" in given else _micro_batch_sizes(layout)
+        options = dataclasses.replace(options, sequence_parallel=dims.tp > 1)
+    sizes = [dims.micro_batch] if "micro_batch" in given else _micro_batch_sizes(layout)
     for recompute in [options.recompute] if "recompute" in given else [False, True]:
         for size in sizes:
             yield _under(
@@ -212,19 +212,19 @@ def _variants(layout: Blueprint, request: Request) -> Iterator[Blueprint]:
             )
 
 
-def _micro_batch_sizes(layout: Blueprint) -> list[int]:
+def _micro_batch_sizes(layout: TrainSpec) -> list[int]:
     """Those that need no padding rows, each at most half the last."""
-    rows, sizes = -(-layout.options.batch // layout.topology.dp), list[int]()
-    most = max(min(_MOST_MICRO_BATCH_TOKENS // layout.seq_len, rows // layout.topology.pp), 1)
+    rows, sizes = -(-layout.options.batch // layout.dims.dp), list[int]()
+    most = max(min(_MOST_MICRO_BATCH_TOKENS // layout.seq_len, rows // layout.dims.pp), 1)
     for size in range(most, 0, -1):
         if rows % size == 0 and (not sizes or 2 * size <= sizes[-1]):
             sizes.append(size)
     return sizes[::-1]
 
 
-def _scaled(row: Trace, blueprint: Blueprint, again: float) -> Trace:
+def _scaled(row: Trace, spec: TrainSpec, again: float) -> Trace:
     """From one row with nothing recomputed. `again` is the share of a layer that runs twice."""
-    rows, recompute = blueprint.topology.micro_batch, blueprint.options.recompute
+    rows, recompute = spec.dims.micro_batch, spec.options.recompute
 
     def sent(each: Pass, times: float) -> list[Collective]:
         return [dataclasses.replace(c, bytes=round(c.bytes * times)) for c in each.collectives]

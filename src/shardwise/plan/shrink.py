@@ -6,9 +6,9 @@ from typing import Any
 
 from shardwise.errors import UsageError
 from shardwise.plan.configs import layer_kinds, with_layers
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.job.source import make_config
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 
 _HEAD_SIZE = 8
 _WINDOW = 5
@@ -17,35 +17,35 @@ _ENOUGH_PROCESSES = 8
 _MOST_PROCESSES = 64
 
 
-def shrink(blueprint: Blueprint) -> Blueprint:
+def shrink(spec: TrainSpec) -> TrainSpec:
     """Keeps the counts of heads and experts, and what each size leaves over when it is split."""
-    topology, sizes = blueprint.topology, blueprint.sizes
-    stages = [_few_layers(blueprint, layers) for layers in topology.stages]
-    values = with_layers(blueprint, [index for layers in stages for index in layers])
+    dims, sizes = spec.dims, spec.sizes
+    stages = [_few_layers(spec, layers) for layers in dims.stages]
+    values = with_layers(spec, [index for layers in stages for index in layers])
     hidden = sizes.heads * _HEAD_SIZE
     values |= {
         "hidden_size": hidden,
-        "intermediate_size": _smaller(sizes.mlp_width, 20, topology.tp),
-        "vocab_size": _smaller(sizes.vocabulary, 100, topology.tp),
+        "intermediate_size": _smaller(sizes.mlp_width, 20, dims.tp),
+        "vocab_size": _smaller(sizes.vocabulary, 100, dims.tp),
         "rope_parameters": _rope(values["rope_parameters"]),
     }
-    if blueprint.family.experts:
-        values[blueprint.family.experts.width_key] = _smaller(sizes.expert_width, 12, topology.etp)
+    if spec.family.experts:
+        values[spec.family.experts.width_key] = _smaller(sizes.expert_width, 12, dims.etp)
     replaced = {"head_dim": _HEAD_SIZE, "sliding_window": _WINDOW}
     replaced |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
     values |= {key: value for key, value in replaced.items() if values.get(key) is not None}
-    options = _options(blueprint, [len(layers) for layers in stages])
-    seq_len = _smaller(max(blueprint.seq_len, 8), 24, topology.tp)
-    return Blueprint.of(make_config(values, "the shrunken model"), options, seq_len)
+    options = _options(spec, [len(layers) for layers in stages])
+    seq_len = _smaller(max(spec.seq_len, 8), 24, dims.tp)
+    return TrainSpec.of(make_config(values, "the shrunken model"), options, seq_len)
 
 
 def _smaller(size: int, about: int, parts: int) -> int:
     return min(size, math.ceil(about / parts) * parts + size % parts)
 
 
-def _few_layers(blueprint: Blueprint, layers: range) -> list[int]:
+def _few_layers(spec: TrainSpec, layers: range) -> list[int]:
     """The stage's first two, and the first of every other kind."""
-    kinds = layer_kinds(blueprint)
+    kinds = layer_kinds(spec)
     firsts = {kinds[index]: index for index in reversed(layers)}
     return sorted({*layers[:2], *firsts.values()})
 
@@ -59,19 +59,19 @@ def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
     }
 
 
-def _options(blueprint: Blueprint, stage_layers: list[int]) -> TrainOptions:
-    topology, options = blueprint.topology, blueprint.options
-    dp, group = topology.dp, topology.ep * topology.etp
-    if dp * topology.tp * topology.pp > _ENOUGH_PROCESSES:
+def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
+    dims, options = spec.dims, spec.options
+    dp, group = dims.dp, dims.ep * dims.etp
+    if dp * dims.tp * dims.pp > _ENOUGH_PROCESSES:
         # Two copies of the expert group are enough to show what FSDP2 does between them.
-        dp = min(dp, 2 * group // math.gcd(group, topology.tp))
-    if (processes := dp * topology.tp * topology.pp) > _MOST_PROCESSES:
+        dp = min(dp, 2 * group // math.gcd(group, dims.tp))
+    if (processes := dp * dims.tp * dims.pp) > _MOST_PROCESSES:
         raise UsageError(
-            f"Rehearsing {topology} takes {processes} processes, and the most is "
+            f"Rehearsing {dims} takes {processes} processes, and the most is "
             f"{_MOST_PROCESSES}. Check it with a smaller --pp: further stages are like the others."
         )
-    micro_batch = min(topology.micro_batch, 2)
-    batch = _smaller(options.batch, dp * micro_batch * (topology.pp + 1), dp)
+    micro_batch = min(dims.micro_batch, 2)
+    batch = _smaller(options.batch, dp * micro_batch * (dims.pp + 1), dp)
     return dataclasses.replace(
         options,
         dp=dp,

@@ -9,8 +9,8 @@ from shardwise.plan.estimate import Estimate
 from shardwise.plan.explain import explain
 from shardwise.plan.remedies import find_remedies
 from shardwise.plan.search import DEGREES, Fit, Planner, Ranking, Request
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.options import flag
+from shardwise.train.spec import TrainSpec
 
 Json = dict[str, Any]
 
@@ -38,16 +38,14 @@ def make_plan(
             "tflops": machine.flops_per_second(request.options.dtype) / 1e12,
         },
         "layouts": [
-            _fit(fit) | {"command": _command(fit.blueprint, request, words)} for fit in ranking.fits
+            _fit(fit) | {"command": _command(fit.spec, request, words)} for fit in ranking.fits
         ],
         "rejected": _rejected(ranking),
         "remedies": [{"change": each.change, **_fit(each.fit)} for each in remedies],
     }
     if explained:
-        blueprint = (ranking.fits[0] if ranking.fits else remedies[0].fit).blueprint
-        plan["explain"] = _layout(blueprint) | dataclasses.asdict(
-            explain(planner.tracer, blueprint)
-        )
+        spec = (ranking.fits[0] if ranking.fits else remedies[0].fit).spec
+        plan["explain"] = _layout(spec) | dataclasses.asdict(explain(planner.tracer, spec))
     return plan
 
 
@@ -57,11 +55,11 @@ def size(count: float) -> str:
     return f"{value:.{0 if value >= 100 or not unit else 1}f} {'kMGT'[unit - 1] * bool(unit)}B"
 
 
-def _layout(blueprint: Blueprint) -> Json:
-    topology, options = blueprint.topology, blueprint.options
+def _layout(spec: TrainSpec) -> Json:
+    dims, options = spec.dims, spec.options
     return {
-        **{name: getattr(topology, name) for name in (*DEGREES, "etp", "micro_batch")},
-        "micro_batches": topology.micro_batches,
+        **{name: getattr(dims, name) for name in (*DEGREES, "etp", "micro_batch")},
+        "micro_batches": dims.micro_batches,
         "sequence_parallel": options.sequence_parallel,
         "recompute": options.recompute,
     }
@@ -70,7 +68,7 @@ def _layout(blueprint: Blueprint) -> Json:
 def _fit(fit: Fit) -> Json:
     balanced, routings = fit.balanced, {"balanced": fit.balanced, "skewed": fit.skewed}
     return {
-        **_layout(fit.blueprint),
+        **_layout(fit.spec),
         "memory": {
             name: {**dataclasses.asdict(each.memory), "total": each.memory.total, "rank": each.rank}
             for name, each in routings.items()
@@ -86,8 +84,8 @@ def _fit(fit: Fit) -> Json:
     }
 
 
-def _command(blueprint: Blueprint, request: Request, words: Sequence[str]) -> str:
-    options, chosen = blueprint.options, []
+def _command(spec: TrainSpec, request: Request, words: Sequence[str]) -> str:
+    options, chosen = spec.options, []
     for name, placeholder in (("data", "DATA"), ("out", "OUT")):
         if name not in request.given:
             chosen += [flag(name), placeholder]
@@ -103,11 +101,11 @@ def _command(blueprint: Blueprint, request: Request, words: Sequence[str]) -> st
 def _rejected(ranking: Ranking) -> list[Json]:
     slower = [
         {"cause": "time", "reason": _why_slower(each, ranking.fits[0].balanced)}
-        | _layout(each.blueprint)
+        | _layout(each.spec)
         for each in ranking.slower
     ]
     too_large = [
-        {"cause": "memory", "reason": _why_too_large(each)} | _layout(each.blueprint)
+        {"cause": "memory", "reason": _why_too_large(each)} | _layout(each.spec)
         for each in ranking.too_large
     ]
     impossible = [
@@ -125,14 +123,14 @@ def _why_too_large(estimate: Estimate) -> str:
 
 def _why_slower(estimate: Estimate, best: Estimate) -> str:
     cause = max(estimate.times, key=lambda name: estimate.times[name] - best.times.get(name, 0))
-    options, topology = estimate.blueprint.options, estimate.blueprint.topology
+    options, dims = estimate.spec.options, estimate.spec.dims
     if cause == "bubble":
         words = f"a pipeline bubble of {estimate.bubble:.0%}"
     elif cause != "compute":
         words = f"traffic over {cause} ({size(estimate.traffic.get(cause, 0))} a step)"
-    elif topology.dp * topology.micro_batch * topology.micro_batches > options.batch:
+    elif dims.dp * dims.micro_batch * dims.micro_batches > options.batch:
         words = f"padding, as --batch {options.batch} does not fill its micro-batches"
-    elif options.recompute and not best.blueprint.options.recompute:
+    elif options.recompute and not best.spec.options.recompute:
         words = "the recomputation that it needs to fit"
     else:
         words = f"a load imbalance of {estimate.imbalance:.2f}"

@@ -24,9 +24,9 @@ from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.rows import RandomRows
 from shardwise.tensor.comm.transport import Collective, record_collectives
 from shardwise.train.assembly import build_stage
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.job.source import make_config
 from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.spec import TrainSpec
 from shardwise.train.stage import Stage
 
 _META = torch.device("meta")
@@ -91,13 +91,13 @@ class Trace:
 class Tracer:
     """Traces layouts of one model. Those that differ only in dp or pp share their trace."""
 
-    def __init__(self, blueprint: Blueprint) -> None:
-        kinds = layer_kinds(blueprint)
+    def __init__(self, spec: TrainSpec) -> None:
+        kinds = layer_kinds(spec)
         later = [kinds.index(kind, 1) for kind in dict.fromkeys(kinds[1:])]
         traced = [0, *later]
         self.stand_ins = [0, *(traced.index(kinds.index(kind, 1)) for kind in kinds[1:])]
         """For each real layer, the traced one that is like it."""
-        self._values = with_layers(blueprint, traced)
+        self._values = with_layers(spec, traced)
         # These kinds read their positions' values. The tables have the same size in any case.
         if self._values["rope_parameters"].get("rope_type") in ("dynamic", "longrope"):
             self._values["rope_parameters"] = {"rope_type": "default"} | {
@@ -105,14 +105,14 @@ class Tracer:
                 for key, value in self._values["rope_parameters"].items()
                 if key in ("rope_theta", "partial_rotary_factor")
             }
-        self._short: dict[object, Blueprint] = {}
+        self._short: dict[object, TrainSpec] = {}
         self._traces: dict[object, Trace] = {}
 
-    def trace(self, blueprint: Blueprint, skew: float = 1.0) -> Trace:
-        short = self.shortened(blueprint)
-        options, skew = short.options, skew if short.topology.ep > 1 else 1.0
+    def trace(self, spec: TrainSpec, skew: float = 1.0) -> Trace:
+        short = self.shortened(spec)
+        options, skew = short.options, skew if short.dims.ep > 1 else 1.0
         key = (
-            *(short.topology, short.seq_len, short.config.tie_word_embeddings, skew),
+            *(short.dims, short.seq_len, short.config.tie_word_embeddings, skew),
             *(options.sequence_parallel, options.recompute, options.dtype, options.lora),
         )
         if key not in self._traces:
@@ -122,42 +122,40 @@ class Tracer:
             self._traces[key] = Trace(embedding, layers, head, boundary)
         return self._traces[key]
 
-    def shortened(self, blueprint: Blueprint) -> Blueprint:
+    def shortened(self, spec: TrainSpec) -> TrainSpec:
         """The traced layers in one stage, on the fewest ranks that have the same tp, ep and etp."""
-        topology, options = blueprint.topology, blueprint.options
+        dims, options = spec.dims, spec.options
         # On separate stages, a tied embedding and head are separate tensors.
-        is_tied = blueprint.config.tie_word_embeddings and topology.pp == 1
+        is_tied = spec.config.tie_word_embeddings and dims.pp == 1
         if (key := (is_tied, options.lora)) not in self._short:
             config = make_config(self._values | {"tie_word_embeddings": is_tied}, "the model")
             alone = dataclasses.replace(options, pp=1, stage_layers=())
-            self._short[key] = Blueprint.of(config, alone, blueprint.seq_len)
-        short, group = self._short[key], topology.ep * topology.etp
-        topology = dataclasses.replace(
-            topology,
-            dp=group // math.gcd(group, topology.tp),
-            stages=short.topology.stages,
+            self._short[key] = TrainSpec.of(config, alone, spec.seq_len)
+        short, group = self._short[key], dims.ep * dims.etp
+        dims = dataclasses.replace(
+            dims,
+            dp=group // math.gcd(group, dims.tp),
+            stages=short.dims.stages,
             micro_batches=1,
         )
-        return dataclasses.replace(
-            short, options=options, topology=topology, seq_len=blueprint.seq_len
-        )
+        return dataclasses.replace(short, options=options, dims=dims, seq_len=spec.seq_len)
 
 
 def record(
-    blueprint: Blueprint, skew: float, prepare: Callable[[Stage], object] = lambda stage: None
+    spec: TrainSpec, skew: float, prepare: Callable[[Stage], object] = lambda stage: None
 ) -> tuple[Stage, list[Block]]:
     """The embedding, each layer and the head of a model of one stage, as its first rank runs it."""
-    stage, rows = build_stage(blueprint, 0, _META), blueprint.topology.micro_batch
-    routing = AssumedRouting(blueprint.sizes, blueprint.topology, skew)
-    data = RandomRows(rows, blueprint.seq_len, blueprint.sizes.vocabulary, ragged=False)
+    stage, rows = build_stage(spec, 0, _META), spec.dims.micro_batch
+    routing = AssumedRouting(spec.sizes, spec.dims, skew)
+    data = RandomRows(rows, spec.seq_len, spec.sizes.vocabulary, ragged=False)
     micro_batch = MicroBatch(data.batch(range(rows)), _META)
     # Neighbours of equal length attend in one call, so this keeps the trace of many rows short.
     micro_batch.lengths.sort()
     stage.begin_step([micro_batch], 1.0)
-    _fuse_attention(stage, on_gpu=blueprint.options.device != "cpu")
+    _fuse_attention(stage, on_gpu=spec.options.device != "cpu")
     prepare(stage)
     embedding = stage.get_parameter(f"{stage.family.embedding}.weight")
-    meter = Meter(routing.slots(blueprint.seq_len), embedding.shape)
+    meter = Meter(routing.slots(spec.seq_len), embedding.shape)
     number = torch.zeros(1, dtype=torch.int64)
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)

@@ -12,7 +12,7 @@ from shardwise.layout import Layout, Mesh, Partial, Placement, Shard
 from shardwise.rules.inference import gradient_layout, respelled
 from shardwise.tensor.comm.collectives import pending_extreme
 from shardwise.tensor.comm.groups import current_rank
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 from shardwise.tensor.moves import Move
 from shardwise.tensor.sharded import ShardedTensor, Sharding, implementations, plain, tag
 
@@ -147,11 +147,9 @@ def _whole_shape(
         return list(local.shape)
     if local.is_meta:
         raise UsageError("from_local cannot ask other ranks about meta tensors. Pass `shape`.")
-    channel = Channel(mesh, tuple(dims), "from_local")
+    comm = Communicator(mesh, tuple(dims), "from_local")
     mine = torch.tensor(local.shape, device=local.device)
-    shapes = [
-        tuple(each.tolist()) for each in channel.all_gather(mine, [mine.shape] * channel.size)
-    ]
+    shapes = [tuple(each.tolist()) for each in comm.all_gather(mine, [mine.shape] * comm.size)]
     shape = [
         sum(sizes) // math.prod(mesh.shape[a] for a, d in dims.items() if d % local.ndim != dim)
         for dim, sizes in enumerate(zip(*shapes, strict=True))
@@ -177,8 +175,8 @@ def _with_share_of_extremes(local: Tensor, layout: Layout) -> Tensor:
             f"Placements {list(layout.placements)} mix reductions, so from_local cannot give "
             "`local` a gradient. Reduce along one of the axes first, or detach it."
         )
-    channel = Channel(layout.mesh, tuple(pending), "from_local")
-    return pending_extreme(local, torch.ones_like(local, dtype=torch.int64), channel, ops.pop())
+    comm = Communicator(layout.mesh, tuple(pending), "from_local")
+    return pending_extreme(local, torch.ones_like(local, dtype=torch.int64), comm, ops.pop())
 
 
 implementations.update(local=local_part, full=whole_value)

@@ -16,7 +16,7 @@ from shardwise.layout import Layout, Part, Partial, Replicate, Shard
 from shardwise.rules import cuts
 from shardwise.rules.cuts import Segments
 from shardwise.rules.ops.reductions import extreme_of
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 
 Step = Callable[[Tensor], Tensor]
 Coordinate = tuple[int, ...]
@@ -34,7 +34,7 @@ def plan_transfer(
     source: Layout, target: Layout, rank: int, cause: str, *, backward: bool = False
 ) -> list[Step]:
     """No steps means that the part is the same. Any step returns new memory."""
-    planner = _Planner(source, rank, Channel(source.mesh, (), cause, backward))
+    planner = _Planner(source, rank, Communicator(source.mesh, (), cause, backward))
     if len({p.op for layout in (source, target) for p in _pending(layout).values()}) > 1:
         planner.move_across_reductions(target)
     else:
@@ -56,8 +56,8 @@ def copy_of(x: Tensor, held: Part, wanted: Part) -> Tensor:
 
 
 class _Planner:
-    def __init__(self, source: Layout, rank: int, channel: Channel) -> None:
-        self.mesh, self.shape, self.rank, self.channel = source.mesh, source.shape, rank, channel
+    def __init__(self, source: Layout, rank: int, comm: Communicator) -> None:
+        self.mesh, self.shape, self.rank, self.comm = source.mesh, source.shape, rank, comm
         self.here = self.mesh.coordinate(rank)
         self.splits, self.pending = _splits(source), _pending(source)
         self.steps: list[Step] = []
@@ -100,13 +100,13 @@ class _Planner:
             )
             return
         parts = [self._part(self.splits, peer) for peer in self._peers([axis])]
-        channel, op = self._channel([axis]), self.pending.pop(axis).op
-        self.steps.append(lambda x: channel.reduce_scatter([take(x, held, p) for p in parts], op))
+        comm, op = self._communicator([axis]), self.pending.pop(axis).op
+        self.steps.append(lambda x: comm.reduce_scatter([take(x, held, p) for p in parts], op))
 
     def _all_reduce(self, axes: Sequence[int]) -> None:
         if axes:
             (op,) = {self.pending.pop(axis).op for axis in axes}
-            self.steps.append(partial(self._channel(axes).all_reduce, op=op))
+            self.steps.append(partial(self._communicator(axes).all_reduce, op=op))
 
     def _exchange(self, wanted: list[_Split], pending: dict[int, Partial]) -> None:
         """Along axes that become `pending`, nothing is sent: a rank fills what it lacks."""
@@ -123,15 +123,15 @@ class _Planner:
         incoming = [_common(self._part(self.splits, peer), mine) for peer in peers]
         unchanged = all(map(self._same, self.splits, wanted))
         gathers = not any(axis in split.axes for split in wanted for axis in axes)
-        channel = self._channel(axes)
+        comm = self._communicator(axes)
         self.splits = wanted
 
         def exchange(x: Tensor) -> Tensor:
             shapes = [part.local_shape for part in incoming]
             if gathers:
-                pieces = channel.all_gather(take(x, held, outgoing[0]), shapes)
+                pieces = comm.all_gather(take(x, held, outgoing[0]), shapes)
             else:
-                pieces = channel.swap([take(x, held, part) for part in outgoing], shapes)
+                pieces = comm.swap([take(x, held, part) for part in outgoing], shapes)
             return _assemble(pieces, incoming, mine, filler)
 
         if not unchanged:
@@ -170,8 +170,8 @@ class _Planner:
         ]
         return list(itertools.product(*options))
 
-    def _channel(self, axes: Sequence[int]) -> Channel:
-        return Channel(self.mesh, tuple(sorted(axes)), self.channel.cause, self.channel.backward)
+    def _communicator(self, axes: Sequence[int]) -> Communicator:
+        return Communicator(self.mesh, tuple(sorted(axes)), self.comm.cause, self.comm.backward)
 
 
 def _splits(layout: Layout) -> list[_Split]:

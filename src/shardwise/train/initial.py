@@ -4,19 +4,21 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from shardwise.checkpoint import open_model
-from shardwise.parallel.state import Holding
+from shardwise.parallel.state import LocalShard
 from shardwise.train.fresh import fill_like_transformers
 from shardwise.train.lora import factor_names, fill_a
-from shardwise.train.step import Trainer
+from shardwise.train.trainer import Trainer
 
 
-def fill_initial(weights: Path | None, trainer: Trainer, holdings: Iterable[Holding]) -> None:
-    blueprint = trainer.blueprint
-    factors = [factor_names(name) for name in blueprint.lora.targets] if blueprint.lora else []
+def fill_initial(
+    weights: Path | None, trainer: Trainer, local_shards: Iterable[LocalShard]
+) -> None:
+    spec = trainer.spec
+    factors = [factor_names(name) for name in spec.lora.targets] if spec.lora else []
     a_names, b_names = {a for a, _ in factors}, {b for _, b in factors}
     stored = None if weights is None else open_model(weights)
-    model, seed = blueprint.meta_model(), blueprint.options.seed
-    for held in holdings:
+    model, seed = spec.meta_model(), spec.options.seed
+    for held in local_shards:
         if held.name in a_names:
             fill_a(held.local, held.part, name=held.name, seed=seed)
         elif held.name in b_names:
@@ -30,5 +32,5 @@ def fill_initial(weights: Path | None, trainer: Trainer, holdings: Iterable[Hold
                 name=held.name,
                 seed=seed,
                 owner=model.get_submodule(held.name.rpartition(".")[0]),
-                std=blueprint.config.initializer_range,
+                std=spec.config.initializer_range,
             )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise.layout import Mesh
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.linear import linear
 
 _MOST_TOKENS = 1024
@@ -71,18 +71,18 @@ class _CrossEntropy(torch.autograd.Function):
 
 def _losses_and_gradient(logits_CV: Tensor, targets: Tensor, head: Head) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its gradient by the divided logits, in the logits' own memory."""
-    channel = Channel.along(head.mesh, head.mesh.names, "cross_entropy")
+    comm = Communicator.along(head.mesh, head.mesh.names, "cross_entropy")
     if head.divisor != 1:
         logits_CV /= head.divisor
     if logits_CV.shape[1] == 0:
-        channel.all_reduce(logits_CV.new_full(targets.shape, -torch.inf), "max")
-        mass, chosen = channel.all_reduce(logits_CV.new_zeros(2, len(targets)))
+        comm.all_reduce(logits_CV.new_full(targets.shape, -torch.inf), "max")
+        mass, chosen = comm.all_reduce(logits_CV.new_zeros(2, len(targets)))
         return mass.log() - chosen, logits_CV
-    logits_CV -= channel.all_reduce(logits_CV.amax(dim=1), "max")[:, None]
+    logits_CV -= comm.all_reduce(logits_CV.amax(dim=1), "max")[:, None]
     local_ids = (targets - head.first_id)[:, None]
     is_here = (local_ids >= 0) & (local_ids < logits_CV.shape[1])
     local_ids = local_ids * is_here
     chosen = logits_CV.gather(1, local_ids).masked_fill(~is_here, 0)[:, 0]
-    mass, chosen = channel.all_reduce(torch.stack([logits_CV.exp_().sum(dim=1), chosen]))
+    mass, chosen = comm.all_reduce(torch.stack([logits_CV.exp_().sum(dim=1), chosen]))
     logits_CV /= mass[:, None]
     return mass.log() - chosen, logits_CV.scatter_add_(1, local_ids, -is_here.float())

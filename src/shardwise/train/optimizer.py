@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
-from shardwise.parallel.state import Holding
+from shardwise.parallel.state import LocalShard
 from shardwise.train.options import TrainOptions
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -34,24 +34,24 @@ class AdamW:
     state there is.
     """
 
-    def __init__(self, holdings: Sequence[Holding], options: TrainOptions) -> None:
+    def __init__(self, local_shards: Sequence[LocalShard], options: TrainOptions) -> None:
         self._options = options
-        self.holdings = [
-            held for held in holdings if held.parameter.requires_grad and held.local.numel()
+        self.local_shards = [
+            held for held in local_shards if held.parameter.requires_grad and held.local.numel()
         ]
         self.moments = {
-            kind: {held.name: torch.zeros_like(held.local) for held in self.holdings}
+            kind: {held.name: torch.zeros_like(held.local) for held in self.local_shards}
             for kind in MOMENTS
         }
 
     @torch.no_grad()
     def update(self, step: int, lr: float) -> None:
         for is_matrix, decay in ((True, self._options.weight_decay), (False, 0.0)):
-            group = [held for held in self.holdings if (held.local.ndim > 1) == is_matrix]
+            group = [held for held in self.local_shards if (held.local.ndim > 1) == is_matrix]
             if group:
                 self._update_group(group, step, lr, decay)
 
-    def _update_group(self, group: list[Holding], step: int, lr: float, decay: float) -> None:
+    def _update_group(self, group: list[LocalShard], step: int, lr: float, decay: float) -> None:
         weights = [held.local for held in group]
         gradients = [held.local_grad for held in group]
         first, second = ([self.moments[kind][held.name] for held in group] for kind in MOMENTS)

@@ -7,22 +7,22 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.layout import Mesh
 from shardwise.tensor.comm.groups import process_group
+from shardwise.train.degrees import ParallelDims
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.stage import Stage
-from shardwise.train.topology import Topology
 
 
 class Pipeline:
     """Adds to the gradients when they are enabled, and only evaluates when they are not."""
 
-    def __init__(self, stage: Stage, topology: Topology, stages: Mesh) -> None:
+    def __init__(self, stage: Stage, dims: ParallelDims, stages: Mesh) -> None:
         self._stage = stage
-        self._numbers = torch.arange(topology.micro_batches)
+        self._numbers = torch.arange(dims.micro_batches)
         self._schedule = None
-        if topology.pp > 1:
+        if dims.pp > 1:
             self._schedule = Schedule1F1B(
                 _pipeline_stage(stage, stages),
-                topology.micro_batches,
+                dims.micro_batches,
                 loss_fn=lambda loss, _target: loss,
                 scale_grads=False,
             )

@@ -12,11 +12,11 @@ from shardwise.layout import Layout, Partial, Replicate, Shard
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.attention import register_packed_attention
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.linear import Linear, with_faster_linear
 from shardwise.train.loss import Head, chunk_size, summed_cross_entropy
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.router import RouterHook
+from shardwise.train.spec import TrainSpec
 
 
 class Stage(nn.Module):
@@ -25,39 +25,39 @@ class Stage(nn.Module):
     It runs in eval mode, because dropout's draws would depend on the layout.
     """
 
-    def __init__(self, blueprint: Blueprint, rank: int, device: torch.device) -> None:
+    def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
         super().__init__()
-        family, topology = blueprint.family, blueprint.topology
-        self.family, self.device, self.compute_dtype = family, device, blueprint.compute_dtype
-        self.index = topology.mesh.coordinate(rank)[0]
-        self.is_first, self.is_last = self.index == 0, self.index == topology.pp - 1
+        family, dims = spec.family, spec.dims
+        self.family, self.device, self.compute_dtype = family, device, spec.compute_dtype
+        self.index = dims.mesh.coordinate(rank)[0]
+        self.is_first, self.is_last = self.index == 0, self.index == dims.pp - 1
         self._micro_batches: Sequence[MicroBatch] = ()
         self._loss_scale = 1.0
 
-        self.mesh = topology.mesh_on(device.type).submesh(rank, "dp", "tp")
+        self.mesh = dims.mesh_on(device.type).submesh(rank, "dp", "tp")
         tensor_mesh = self.mesh.submesh(rank, "tp")
         self._boundary = Layout(
-            (topology.micro_batch, blueprint.seq_len, blueprint.sizes.hidden),
+            (dims.micro_batch, spec.seq_len, spec.sizes.hidden),
             tensor_mesh,
-            [Shard(1) if blueprint.options.sequence_parallel else Replicate()],
+            [Shard(1) if spec.options.sequence_parallel else Replicate()],
         )
         self.boundary_shape = self._boundary.part(rank).local_shape
-        (ids,) = Layout([blueprint.sizes.vocabulary], tensor_mesh, [Shard(0)]).part(rank).spans
-        divisor = family.logits_divisor(blueprint.config.to_dict())
+        (ids,) = Layout([spec.sizes.vocabulary], tensor_mesh, [Shard(0)]).part(rank).spans
+        divisor = family.logits_divisor(spec.config.to_dict())
         first_id = ids[0].start if ids else 0
-        self._head = Head(tensor_mesh, first_id, divisor, chunk_size(blueprint.seq_len))
+        self._head = Head(tensor_mesh, first_id, divisor, chunk_size(spec.seq_len))
 
-        model = blueprint.meta_model()
+        model = spec.meta_model()
         head, embedding = map(model.get_submodule, (family.head, family.embedding))
         self.is_tied = head.weight is embedding.weight
         config: Any = model.config
         config.output_router_logits = config.output_hidden_states = False
-        config._attn_implementation = register_packed_attention(blueprint.options.attention)
+        config._attn_implementation = register_packed_attention(spec.options.attention)
         self.add_module(family.decoder, model.get_submodule(family.decoder))
         if self.is_last:
             self.add_module(family.head, head)
-        self._cut(topology.stages[self.index])
-        self._adapt(blueprint)
+        self._cut(dims.stages[self.index])
+        self._adapt(spec)
         self.eval()
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
@@ -105,30 +105,28 @@ class Stage(nn.Module):
         assert isinstance(layers, nn.ModuleList)
         for index in range(len(layers)):
             if index not in kept:
-                layers[index] = _Elsewhere(is_entrance=index == kept.start - 1)
+                layers[index] = MissingLayer(is_entrance=index == kept.start - 1)
         if not self.is_first:
             self.set_submodule(self.family.embedding, nn.Identity())
         if not self.is_last:
             self.set_submodule(self.family.final_norm, nn.Identity())
 
-    def _adapt(self, blueprint: Blueprint) -> None:
+    def _adapt(self, spec: TrainSpec) -> None:
         family = self.family
         for module in self.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
-        for index in blueprint.topology.stages[self.index]:
+        for index in spec.dims.stages[self.index]:
             layer, hook = self.get_submodule(f"{family.layers}.{index}"), None
-            if family.experts and index in blueprint.routed_layers:
+            if family.experts and index in spec.routed_layers:
                 # The loss is a mean over the routed layers and the rows of the whole batch.
-                weight = blueprint.router_loss / (
-                    len(blueprint.routed_layers) * blueprint.options.batch
-                )
-                hook = RouterHook(index, blueprint.sizes.experts, weight)
+                weight = spec.router_loss / (len(spec.routed_layers) * spec.options.batch)
+                hook = RouterHook(index, spec.sizes.experts, weight)
                 router = layer.get_submodule(family.experts.router)
                 router.register_forward_hook(hook)
                 router.forward = functools.partial(with_faster_linear, router.forward)
             forward = functools.partial(_run_layer, layer.forward, hook)
-            if blueprint.options.recompute:
+            if spec.options.recompute:
                 forward = functools.partial(
                     checkpoint, forward, use_reentrant=False, preserve_rng_state=False
                 )
@@ -142,7 +140,7 @@ class _Parcel:
         self.tensor = tensor
 
 
-class _Elsewhere(nn.Module):
+class MissingLayer(nn.Module):
     """Stands for a layer of another stage.
 
     The one just before this stage yields what entered it: the decoder may have scaled its input

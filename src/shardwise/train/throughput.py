@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from shardwise.data import Batch
-from shardwise.train.blueprint import Blueprint
+from shardwise.train.spec import TrainSpec
 
 
 @dataclass(frozen=True)
@@ -20,20 +20,20 @@ class Work:
     window: int | None
 
     @staticmethod
-    def of(blueprint: Blueprint) -> "Work":
-        sizes = blueprint.sizes
+    def of(spec: TrainSpec) -> "Work":
+        sizes = spec.sizes
         weights = 0.0
-        for name, parameter in blueprint.meta_model().named_parameters():
-            if projection := blueprint.family.projection(name):
+        for name, parameter in spec.meta_model().named_parameters():
+            if projection := spec.family.projection(name):
                 share = sizes.top_k / sizes.experts if projection.block == "experts" else 1
                 weights += share * parameter.numel()
         # Forward, the input's gradient, and the weight's unless it is frozen.
-        per_weight = 4 if blueprint.lora else 6
+        per_weight = 4 if spec.lora else 6
         return Work(
             per_token=per_weight * weights,
             per_predicted_token=per_weight * sizes.vocabulary * sizes.hidden,
             per_attended_pair=12 * sizes.layers * sizes.heads * sizes.head_size,
-            window=getattr(blueprint.config, "sliding_window", None),
+            window=getattr(spec.config, "sliding_window", None),
         )
 
     def flops(self, batch: Batch, predicted_tokens: int) -> float:

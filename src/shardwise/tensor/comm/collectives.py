@@ -14,7 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from shardwise.compat import as_local_tensors
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 
 Axes = str | int | Sequence[str | int]
 Transfer = Callable[[Tensor], Tensor]
@@ -55,14 +55,14 @@ def with_adjoint(
 
 def all_reduce(x: Tensor, mesh: Mesh, axes: Axes, *, cause: str = "all_reduce") -> Tensor:
     """Forward: the sum over ranks. Backward: the identity, for ranks that use the sum alike."""
-    channel = Channel.along(mesh, axes, cause)
-    return x if channel.size == 1 else with_adjoint(x, channel.all_reduce, _same)
+    comm = Communicator.along(mesh, axes, cause)
+    return x if comm.size == 1 else with_adjoint(x, comm.all_reduce, _same)
 
 
 def fan_out(x: Tensor, mesh: Mesh, axes: Axes, *, cause: str = "fan_out") -> Tensor:
     """Forward: the identity. Backward: the sum, for ranks that each use `x` in their own way."""
-    channel = Channel.along(mesh, axes, cause)
-    return x if channel.size == 1 else with_adjoint(x, _same, channel.reversed().all_reduce)
+    comm = Communicator.along(mesh, axes, cause)
+    return x if comm.size == 1 else with_adjoint(x, _same, comm.reversed().all_reduce)
 
 
 def all_gather(
@@ -75,10 +75,10 @@ def all_gather(
     cause: str = "all_gather",
 ) -> Tensor:
     """Forward: every rank's `x`, joined along `dim`. Backward: a reduce-scatter."""
-    channel = Channel.along(mesh, axes, cause)
-    if channel.size == 1:
+    comm = Communicator.along(mesh, axes, cause)
+    if comm.size == 1:
         return x
-    return with_adjoint(x, _gather(channel, sizes, dim), _scatter(channel.reversed(), sizes, dim))
+    return with_adjoint(x, _gather(comm, sizes, dim), _scatter(comm.reversed(), sizes, dim))
 
 
 def reduce_scatter(
@@ -91,10 +91,10 @@ def reduce_scatter(
     cause: str = "reduce_scatter",
 ) -> Tensor:
     """Forward: this rank's stretch along `dim` of the sum. Backward: an all-gather."""
-    channel = Channel.along(mesh, axes, cause)
-    if channel.size == 1:
+    comm = Communicator.along(mesh, axes, cause)
+    if comm.size == 1:
         return x
-    return with_adjoint(x, _scatter(channel, sizes, dim), _gather(channel.reversed(), sizes, dim))
+    return with_adjoint(x, _scatter(comm, sizes, dim), _gather(comm.reversed(), sizes, dim))
 
 
 def all_to_all(
@@ -107,21 +107,21 @@ def all_to_all(
     cause: str = "all_to_all",
 ) -> Tensor:
     """Forward: `send[i]` rows go to rank i and `receive[i]` come from it. Backward: the reverse."""
-    channel = Channel.along(mesh, axes, cause)
-    if channel.size == 1:
+    comm = Communicator.along(mesh, axes, cause)
+    if comm.size == 1:
         return x
     return with_adjoint(
         x,
-        lambda rows: channel.all_to_all(rows, send, receive),
-        lambda rows: channel.reversed().all_to_all(rows, receive, send),
+        lambda rows: comm.all_to_all(rows, send, receive),
+        lambda rows: comm.reversed().all_to_all(rows, receive, send),
     )
 
 
-def pending_extreme(x: Tensor, ties: Tensor, channel: Channel, op: str) -> Tensor:
+def pending_extreme(x: Tensor, ties: Tensor, comm: Communicator, op: str) -> Tensor:
     """Forward: `x`, this rank's max or min of `ties` equal elements. Backward: those elements'
     share of the gradient, which all that equal the overall extreme divide evenly, as in torch.
     """
-    value, back = x.detach().clone(), channel.reversed()
+    value, back = x.detach().clone(), comm.reversed()
 
     def share(grad: Tensor) -> Tensor:
         winners = ties * (value == back.all_reduce(value, op))
@@ -134,14 +134,14 @@ def _same(x: Tensor) -> Tensor:
     return x
 
 
-def _gather(channel: Channel, sizes: Sequence[int], dim: int) -> Transfer:
+def _gather(comm: Communicator, sizes: Sequence[int], dim: int) -> Transfer:
     def gather(x: Tensor) -> Tensor:
         at = dim % x.ndim
         shapes = [(*x.shape[:at], size, *x.shape[at + 1 :]) for size in sizes]
-        return torch.cat(channel.all_gather(x, shapes), dim)
+        return torch.cat(comm.all_gather(x, shapes), dim)
 
     return gather
 
 
-def _scatter(channel: Channel, sizes: Sequence[int], dim: int) -> Transfer:
-    return lambda x: channel.reduce_scatter(x.split(list(sizes), dim))
+def _scatter(comm: Communicator, sizes: Sequence[int], dim: int) -> Transfer:
+    return lambda x: comm.reduce_scatter(x.split(list(sizes), dim))

@@ -57,7 +57,7 @@ def record_collectives() -> Iterator[list[Collective]]:
 
 
 @dataclass(frozen=True, slots=True)
-class Channel:
+class Communicator:
     """The ranks along some mesh axes, in row-major order, and the reason that they talk."""
 
     mesh: Mesh
@@ -66,15 +66,15 @@ class Channel:
     backward: bool = False
 
     @staticmethod
-    def along(mesh: Mesh, axes: str | int | Sequence[str | int], cause: str) -> "Channel":
+    def along(mesh: Mesh, axes: str | int | Sequence[str | int], cause: str) -> "Communicator":
         listed = [axes] if isinstance(axes, str | int) else axes
-        return Channel(mesh, tuple(sorted({mesh.axis(axis) for axis in listed})), cause)
+        return Communicator(mesh, tuple(sorted({mesh.axis(axis) for axis in listed})), cause)
 
     @property
     def size(self) -> int:
         return math.prod(self.mesh.shape[axis] for axis in self.axes)
 
-    def reversed(self) -> "Channel":
+    def reversed(self) -> "Communicator":
         return replace(self, backward=True)
 
     def all_reduce(self, x: Tensor, op: str = "sum") -> Tensor:

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import torch
 
 from shardwise.layout import Mesh
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def drawing(
         return
     generator = generator or _default_generator(device)
     own = generator.get_state()
-    replicas = Channel(mesh, tuple(a for a in range(mesh.ndim) if a not in split_axes), cause)
+    replicas = Communicator(mesh, tuple(a for a in range(mesh.ndim) if a not in split_axes), cause)
     shared = replicas.broadcast(own.to(device)).cpu()
     generator.set_state(shared)
     if split_axes:

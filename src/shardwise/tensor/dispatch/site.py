@@ -10,7 +10,7 @@ from shardwise.rules import Rule, cuts
 from shardwise.rules.factors import Dim, Factor, size_of
 from shardwise.rules.inference import Assignment
 from shardwise.tensor.comm import collectives
-from shardwise.tensor.comm.transport import Channel
+from shardwise.tensor.comm.transport import Communicator
 
 
 class Geometry:
@@ -56,21 +56,21 @@ class LocalSite:
         return self._geometry.of(dim)[2]
 
     def is_split(self, *dims: Dim) -> bool:
-        return self._channel(dims).size > 1
+        return self._communicator(dims).size > 1
 
     def reduce(self, x: Tensor, factors: Sequence[Factor], op: str = "sum") -> Tensor:
-        channel = self._channel(factors)
+        comm = self._communicator(factors)
         if op != "sum":
-            return channel.all_reduce(x, op)
+            return comm.all_reduce(x, op)
         if x.dtype == torch.bool:
             x = x.long()
-        return collectives.all_reduce(x, channel.mesh, channel.axes, cause=channel.cause)
+        return collectives.all_reduce(x, comm.mesh, comm.axes, cause=comm.cause)
 
     def pending_extreme(
         self, x: Tensor, ties: Tensor, factors: Sequence[Factor], op: str
     ) -> Tensor:
-        return collectives.pending_extreme(x, ties, self._channel(factors), op)
+        return collectives.pending_extreme(x, ties, self._communicator(factors), op)
 
-    def _channel(self, dims: Sequence[Dim]) -> Channel:
+    def _communicator(self, dims: Sequence[Dim]) -> Communicator:
         axes = sorted(axis for dim in dims for axis in self._geometry.of(dim)[0])
-        return Channel(self._geometry.mesh, tuple(axes), self._geometry.rule.name)
+        return Communicator(self._geometry.mesh, tuple(axes), self._geometry.rule.name)

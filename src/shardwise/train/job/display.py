@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator
 
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn
 
-from shardwise.train.step import Record
+from shardwise.train.trainer import Record
 
 _SECONDS_BETWEEN_LINES = 2.0
 

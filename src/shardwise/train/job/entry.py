@@ -16,7 +16,6 @@ from shardwise.data import DataOptions
 from shardwise.errors import UsageError
 from shardwise.paths import expanded
 from shardwise.tensor.comm.together import on_first_rank, together
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.faults import writing
 from shardwise.train.job.display import say, warn
 from shardwise.train.job.export import export, export_record
@@ -31,6 +30,7 @@ from shardwise.train.job.source import open_source
 from shardwise.train.job.stopping import RUN_AGAIN, handling_stop_signals
 from shardwise.train.job.summary import summarize
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 
 
 def train(options: TrainOptions, data_options: DataOptions) -> int:
@@ -64,15 +64,15 @@ def _prepared(options: TrainOptions, data_options: DataOptions) -> Iterator[Run]
     folder, world_size = RunFolder(expanded(options.out).absolute()), _torchrun_world_size()
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
         source = open_source(options, data_options, Path(scratch))
-        blueprint = Blueprint.of(source.config, options, data_options.seq_len, world_size)
-        source.check_fits(blueprint.meta_model())
-        ranks = blueprint.topology.mesh.size
+        spec = TrainSpec.of(source.config, options, data_options.seq_len, world_size)
+        source.check_fits(spec.meta_model())
+        ranks = spec.dims.mesh.size
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else ranks
         device_type = choose_device(options, local_ranks)
         if ranks > 1 and not world_size:
             warm_up()
         date = (newest_state(folder) or {}).get("date")
-        yield prepare_run(blueprint, source, data_options, folder, device_type, date)
+        yield prepare_run(spec, source, data_options, folder, device_type, date)
 
 
 def _start_processes(run: Run, started: float) -> int:
@@ -81,7 +81,7 @@ def _start_processes(run: Run, started: float) -> int:
             return 0
         outcome = launch(
             functools.partial(train_rank, run, started),
-            run.blueprint.topology.mesh.size,
+            run.spec.dims.mesh.size,
             device_type=run.device_type,
             timeout=run.options.timeout,
         )
@@ -90,7 +90,7 @@ def _start_processes(run: Run, started: float) -> int:
 
 
 def _join_torchrun(run: Run, started: float) -> int:
-    mesh, rank = run.blueprint.topology.mesh, int(os.environ["RANK"])
+    mesh, rank = run.spec.dims.mesh, int(os.environ["RANK"])
     join_group(run.device_type, int(os.environ.get("LOCAL_RANK", 0)), run.options.timeout)
     with contextlib.ExitStack() as held:
 
@@ -115,7 +115,7 @@ def _join_torchrun(run: Run, started: float) -> int:
 
 
 def _check_ranks_agree(run: Run) -> None:
-    first, *others = together(run.blueprint.topology.mesh, run.settings)
+    first, *others = together(run.spec.dims.mesh, run.settings)
     for rank, settings in enumerate(others, 1):
         if different := [name for name in first if settings[name] != first[name]]:
             raise UsageError(

@@ -17,7 +17,7 @@ def export_record(run: Run) -> dict[str, Any]:
 
 
 def export(run: Run) -> None:
-    folder, lora, dtype = run.folder, run.blueprint.lora, run.options.export_dtype
+    folder, lora, dtype = run.folder, run.spec.lora, run.options.export_dtype
     assert dtype is not None
     last = folder.checkpoint(run.steps)
     with writing("the model", folder.root):

@@ -14,7 +14,7 @@ from shardwise.train.job.metrics import MetricsLog
 from shardwise.train.job.run import Run
 from shardwise.train.job.saving import restore, save
 from shardwise.train.job.stopping import handling_stop_signals
-from shardwise.train.step import Record, Trainer
+from shardwise.train.trainer import Record, Trainer
 
 
 class Ending(enum.Enum):
@@ -40,7 +40,7 @@ def train_rank(run: Run, started: float) -> Outcome:
         )
         # cuDNN plans anew for each shape, and nearly every document has a length of its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
-        trainer = Trainer(run.blueprint, dist.get_rank(), device)
+        trainer = Trainer(run.spec, dist.get_rank(), device)
         step = restore(run, trainer)
         ending = _planned_ending(run, step)
         with _reporting(run, trainer.rank, step) as report:

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.train.faults import writing
-from shardwise.train.step import Record
+from shardwise.train.trainer import Record
 
 
 class MetricsLog:

@@ -14,18 +14,18 @@ from shardwise.checkpoint import Adapter
 from shardwise.data import DataOptions, Dataset, load_tokenizer, prepare
 from shardwise.errors import UsageError
 from shardwise.paths import expanded
-from shardwise.train.blueprint import Blueprint
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.source import Source
 from shardwise.train.lora import factor_names
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 
 _WARMUP_SHARE = 0.03
 
 
 @dataclass(frozen=True)
 class Run:
-    blueprint: Blueprint
+    spec: TrainSpec
     source: Source
     dataset: Dataset
     eval_dataset: Dataset | None
@@ -37,12 +37,12 @@ class Run:
 
     @property
     def options(self) -> TrainOptions:
-        return self.blueprint.options
+        return self.spec.options
 
     @functools.cached_property
     def adapter(self) -> Adapter | None:
         """One for the whole run, as it keeps the frozen weights' checksums between saves."""
-        lora, weights = self.blueprint.lora, self.source.weights
+        lora, weights = self.spec.lora, self.source.weights
         if lora is None:
             return None
         factors = {name: factor_names(name) for name in lora.targets}
@@ -52,7 +52,7 @@ class Run:
         """What the trajectory depends on, by option name. A resume must find the same."""
         return {
             "model": self.source.fingerprint,
-            "seq_len": self.blueprint.seq_len,
+            "seq_len": self.spec.seq_len,
             "data": self.dataset.fingerprint,
             **self.options.result_settings(),
         }
@@ -84,7 +84,7 @@ def choose_device(options: TrainOptions, local_ranks: int) -> str:
 
 
 def prepare_run(
-    blueprint: Blueprint,
+    spec: TrainSpec,
     source: Source,
     data_options: DataOptions,
     folder: RunFolder,
@@ -92,37 +92,37 @@ def prepare_run(
     earlier_date: str | None,
 ) -> Run:
     """Tokenizes the data, and gives every default that depends on it a value."""
-    options = blueprint.options
+    options = spec.options
     date = data_options.date or earlier_date or datetime.date.today().isoformat()
     data_options = dataclasses.replace(data_options, date=date)
-    dataset = _tokenize(options.data, source, data_options, blueprint)
+    dataset = _tokenize(options.data, source, data_options, spec)
     held_out = None
     if options.eval_data:
-        held_out = _tokenize(options.eval_data, source, data_options, blueprint)
+        held_out = _tokenize(options.eval_data, source, data_options, spec)
     steps = options.steps or math.ceil((options.epochs or 1) * len(dataset) / options.batch)
-    lora = blueprint.lora
+    lora = spec.lora
     options = dataclasses.replace(
         options,
         steps=steps,
         epochs=None,
         lr=(2e-4 if lora else 2e-5) if options.lr is None else options.lr,
         warmup=math.ceil(_WARMUP_SHARE * steps) if options.warmup is None else options.warmup,
-        router_loss=blueprint.router_loss,
+        router_loss=spec.router_loss,
         lora_alpha=lora.alpha if lora else None,
         lora_targets=tuple(sorted({p.path for p in lora.targets.values()})) if lora else (),
         export_dtype=options.export_dtype or ("fp32" if lora else options.dtype),
     )
-    blueprint = dataclasses.replace(blueprint, options=options)
-    return Run(blueprint, source, dataset, held_out, folder, device_type, date, steps)
+    spec = dataclasses.replace(spec, options=options)
+    return Run(spec, source, dataset, held_out, folder, device_type, date, steps)
 
 
 def _tokenize(
-    paths: tuple[str, ...], source: Source, options: DataOptions, blueprint: Blueprint
+    paths: tuple[str, ...], source: Source, options: DataOptions, spec: TrainSpec
 ) -> Dataset:
     dataset = prepare(paths, load_tokenizer(source.assets), options)
-    if dataset.max_token_id >= blueprint.sizes.vocabulary:
+    if dataset.max_token_id >= spec.sizes.vocabulary:
         raise UsageError(
             f"The data holds token id {dataset.max_token_id}, but the model's vocab_size is "
-            f"{blueprint.sizes.vocabulary}. Use the model's own tokenizer, or a larger vocab_size."
+            f"{spec.sizes.vocabulary}. Use the model's own tokenizer, or a larger vocab_size."
         )
     return dataset

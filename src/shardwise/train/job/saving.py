@@ -20,7 +20,7 @@ from shardwise.checkpoint import (
     write_rank,
 )
 from shardwise.errors import UsageError
-from shardwise.parallel.state import Holding
+from shardwise.parallel.state import LocalShard
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
 from shardwise.train.initial import fill_initial
@@ -28,7 +28,7 @@ from shardwise.train.job.display import warn
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.run import Run
 from shardwise.train.options import flag
-from shardwise.train.step import Trainer
+from shardwise.train.trainer import Trainer
 
 _FIXED = ("lora", "lora_targets")
 # These are compared by a hash, which would tell the user nothing.
@@ -104,7 +104,7 @@ def restore(run: Run, trainer: Trainer) -> int:
     stored = _newest_whole(run.folder, trainer)
     _checksum_base(run, trainer, stored)
     if stored is None:
-        fill_initial(run.source.weights, trainer, trainer.holdings)
+        fill_initial(run.source.weights, trainer, trainer.local_shards)
         return 0
     check_unchanged(run, stored.state)
     together(trainer.mesh, lambda: _read_mine(run, trainer, stored))
@@ -136,13 +136,13 @@ def _moment_name(kind: str, parameter: str) -> str:
     return f"optimizer/{kind}/{parameter}"
 
 
-def _is_stored(run: Run, held: Holding) -> bool:
+def _is_stored(run: Run, held: LocalShard) -> bool:
     """Frozen weights stay in their source, if they have one."""
     return held.parameter.requires_grad or run.source.weights is None
 
 
 def _pieces(run: Run, trainer: Trainer) -> Iterator[Piece]:
-    for held in trainer.holdings:
+    for held in trainer.local_shards:
         if held.is_first_copy and held.local.numel() and _is_stored(run, held):
             yield Piece(held.name, held.part, held.local)
             for kind, moments in trainer.optimizer.moments.items():
@@ -184,12 +184,14 @@ def _verify(path: Path, rank: int, world_size: int) -> None:
 
 def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining) -> None:
     fill_initial(
-        run.source.weights, trainer, [h for h in trainer.holdings if not _is_stored(run, h)]
+        run.source.weights, trainer, [h for h in trainer.local_shards if not _is_stored(run, h)]
     )
-    wanted = [(held.name, held, held.local) for held in trainer.holdings if _is_stored(run, held)]
+    wanted = [
+        (held.name, held, held.local) for held in trainer.local_shards if _is_stored(run, held)
+    ]
     for kind, moments in trainer.optimizer.moments.items():
         wanted += [
-            (_moment_name(kind, h.name), h, moments[h.name]) for h in trainer.optimizer.holdings
+            (_moment_name(kind, h.name), h, moments[h.name]) for h in trainer.optimizer.local_shards
         ]
     for name, held, out in wanted:
         if stored.shapes.get(name) != held.part.shape:

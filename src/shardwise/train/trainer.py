@@ -10,13 +10,13 @@ import torch
 from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
 from shardwise.layout import Mesh
 from shardwise.parallel.state import clip_gradients, gradient_norm
-from shardwise.tensor.comm.transport import Channel
-from shardwise.train.assembly import build_stage, stage_holdings
-from shardwise.train.blueprint import Blueprint
+from shardwise.tensor.comm.transport import Communicator
+from shardwise.train.assembly import build_stage, stage_shards
 from shardwise.train.faults import RunFailed
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.optimizer import AdamW, learning_rate
 from shardwise.train.pipeline import Pipeline
+from shardwise.train.spec import TrainSpec
 from shardwise.train.throughput import Work, peak_memory
 
 Record = dict[str, Any]
@@ -26,22 +26,22 @@ Record = dict[str, Any]
 class Trainer:
     """This rank's stage, with what it takes to train it. The weights start unfilled."""
 
-    def __init__(self, blueprint: Blueprint, rank: int, device: torch.device) -> None:
-        self.blueprint, self.rank, self.device = blueprint, rank, device
-        self.mesh = blueprint.topology.mesh_on(device.type)
-        self.stage = build_stage(blueprint, rank, device)
-        self.holdings = stage_holdings(self.stage)
-        self.optimizer = AdamW(self.holdings, blueprint.options)
+    def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
+        self.spec, self.rank, self.device = spec, rank, device
+        self.mesh = spec.dims.mesh_on(device.type)
+        self.stage = build_stage(spec, rank, device)
+        self.local_shards = stage_shards(self.stage)
+        self.optimizer = AdamW(self.local_shards, spec.options)
         self._stages = self.mesh.submesh(rank, "pp")
-        self._pipeline = Pipeline(self.stage, blueprint.topology, self._stages)
-        self._everyone = Channel.along(self.mesh, self.mesh.names, "metrics")
-        self._work = Work.of(blueprint)
+        self._pipeline = Pipeline(self.stage, spec.dims, self._stages)
+        self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
+        self._work = Work.of(spec)
 
     def train_step(self, dataset: Dataset, step: int) -> Record:
-        options, started = self.blueprint.options, time.perf_counter()
+        options, started = self.spec.options, time.perf_counter()
         rows = rows_for_step(len(dataset), seed=options.seed, step=step, batch=options.batch)
         record = self.accumulate_gradients(dataset, rows)
-        norm = gradient_norm(self.holdings, self.mesh, self.device)
+        norm = gradient_norm(self.local_shards, self.mesh, self.device)
         record = {"step": step, **record, "grad_norm": norm.item()}
         for name in ("loss", "aux_loss", "grad_norm"):
             if not math.isfinite(record[name]):
@@ -51,7 +51,7 @@ class Trainer:
                     "--allow-changes to go on from the last checkpoint."
                 )
         if options.clip and record["grad_norm"] > options.clip:
-            clip_gradients(self.holdings, norm, options.clip)
+            clip_gradients(self.local_shards, norm, options.clip)
         record["lr"] = learning_rate(options, step)
         self.optimizer.update(step, record["lr"])
         self.stage.zero_grad()
@@ -63,7 +63,7 @@ class Trainer:
         micro_batches = self._run(dataset, rows, 1 / max(tokens, 1))
         self._sum_tied_gradients()
         loss, balance, loads = self._totals(micro_batches)
-        layers = self.blueprint.routed_layers
+        layers = self.spec.routed_layers
         record: Record = {
             "loss": loss / max(tokens, 1),
             "aux_loss": balance / (len(layers) * len(rows)) if layers else 0.0,
@@ -75,7 +75,7 @@ class Trainer:
 
     @torch.no_grad()
     def held_out_loss(self, dataset: Dataset) -> float:
-        total, batch = 0.0, self.blueprint.options.batch
+        total, batch = 0.0, self.spec.options.batch
         for start in range(0, len(dataset), batch):
             rows = list(range(start, min(start + batch, len(dataset))))
             total += self._totals(self._run(dataset, rows, 1.0))[0]
@@ -86,7 +86,7 @@ class Trainer:
         return int(self._everyone.all_reduce(torch.tensor(value), "max"))
 
     def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
-        dealt = self.blueprint.topology.deal_rows(rows, self.mesh.coordinate(self.rank)[1])
+        dealt = self.spec.dims.split_rows(rows, self.mesh.coordinate(self.rank)[1])
         micro_batches = [MicroBatch(dataset.batch(some), self.device) for some in dealt]
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
@@ -96,15 +96,15 @@ class Trainer:
         if not stage.is_tied or stage.is_first == stage.is_last:
             return
         name = f"{stage.family.embedding}.weight"
-        grad = next(held.local_grad for held in self.holdings if held.name == name)
+        grad = next(held.local_grad for held in self.local_shards if held.name == name)
         if grad is not None:
             first, *_, last = self._stages.ranks
-            ends = Channel.along(Mesh(ranks=[first, last], pp=2), "pp", "tied embedding")
+            ends = Communicator.along(Mesh(ranks=[first, last], pp=2), "pp", "tied embedding")
             grad.copy_(ends.all_reduce(grad))
 
     def _totals(self, micro_batches: Sequence[MicroBatch]) -> tuple[float, float, list[list[int]]]:
         """Over the whole run: the summed loss, the summed balance loss, and each layer's load."""
-        layers, experts = self.blueprint.routed_layers, self.blueprint.sizes.experts
+        layers, experts = self.spec.routed_layers, self.spec.sizes.experts
         totals = torch.zeros(2 + len(layers) * experts, dtype=torch.float64, device=self.device)
         loads = totals[2:].view(len(layers), experts)
         # Ranks along tp hold the same numbers.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardwise.errors import UsageError
 from shardwise.families import Sizes
-from shardwise.layout import Mesh, deal
+from shardwise.layout import Mesh, even_share
 from shardwise.parallel.expert_parallel import expert_mesh
 from shardwise.train.options import TrainOptions, comma_separated
 
@@ -15,7 +15,7 @@ PADDING_ROW = -1
 
 
 @dataclass(frozen=True)
-class Topology:
+class ParallelDims:
     dp: int
     tp: int
     ep: int
@@ -36,9 +36,9 @@ class Topology:
     def mesh_on(self, device_type: str | None) -> Mesh:
         return Mesh(device=device_type, pp=self.pp, dp=self.dp, tp=self.tp)
 
-    def deal_rows(self, rows: list[int], dp_index: int) -> list[list[int]]:
+    def split_rows(self, rows: list[int], dp_index: int) -> list[list[int]]:
         """A rank's micro-batches. Padding rows give every rank the same shapes and collectives."""
-        share = deal(len(rows), self.dp, dp_index)
+        share = even_share(len(rows), self.dp, dp_index)
         mine = rows[share.start : share.stop]
         mine += [PADDING_ROW] * (self.micro_batch * self.micro_batches - len(mine))
         return [mine[at : at + self.micro_batch] for at in range(0, len(mine), self.micro_batch)]
@@ -50,7 +50,7 @@ class Topology:
 
 def arrange(
     options: TrainOptions, sizes: Sizes, seq_len: int, world_size: int | None = None
-) -> Topology:
+) -> ParallelDims:
     """Checks the layout and fills in its defaults. `world_size` is torchrun's, if it started us."""
     if not sizes.experts and (options.ep > 1 or options.etp is not None):
         raise UsageError("--ep and --etp split experts, but this model has none. Leave them out.")
@@ -63,7 +63,7 @@ def arrange(
     etp = expert_mesh(Mesh(dp=dp, tp=options.tp), options.ep, options.etp).degree("etp")
     rows = math.ceil(options.batch / dp)
     micro_batch = min(options.micro_batch or _micro_batch(rows, seq_len, options.pp), rows)
-    return Topology(
+    return ParallelDims(
         dp=dp,
         tp=options.tp,
         ep=options.ep,
@@ -102,7 +102,7 @@ def _stages(options: TrainOptions, layers: int) -> tuple[range, ...]:
         )
     given = comma_separated(options.stage_layers)
     if not given:
-        return tuple(deal(layers, options.pp, stage) for stage in range(options.pp))
+        return tuple(even_share(layers, options.pp, stage) for stage in range(options.pp))
     counts = [int(count) if count.isdecimal() else 0 for count in given]
     if len(counts) != options.pp or sum(counts) != layers or 0 in counts:
         raise UsageError(

@@ -8,22 +8,22 @@ import torch
 from torch import nn
 
 from shardwise.families import Family, Sizes, family_of
+from shardwise.train.degrees import ParallelDims, arrange
 from shardwise.train.lora import Lora, choose_lora
 from shardwise.train.options import DTYPES, TrainOptions
-from shardwise.train.topology import Topology, arrange
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class TrainSpec:
     config: "PreTrainedConfig"
     family: Family
     sizes: Sizes
     options: TrainOptions
     seq_len: int
-    topology: Topology
+    dims: ParallelDims
     lora: Lora | None
     routed_layers: tuple[int, ...]
     """The layers that have experts."""
@@ -34,11 +34,11 @@ class Blueprint:
         options: TrainOptions,
         seq_len: int,
         world_size: int | None = None,
-    ) -> "Blueprint":
+    ) -> "TrainSpec":
         """Refuses an unsupported model, an impossible layout and unknown LoRA targets."""
         family = family_of(config.to_dict())
         sizes = family.sizes(config.to_dict())
-        topology = arrange(options, sizes, seq_len, world_size)
+        dims = arrange(options, sizes, seq_len, world_size)
         model = _meta_model(config, torch.float32)
         lora = choose_lora(options, model, family)
         routed = tuple(
@@ -46,7 +46,7 @@ class Blueprint:
             for index, layer in enumerate(model.get_submodule(family.layers).children())
             if family.experts and family.experts.module in dict(layer.named_modules())
         )
-        return Blueprint(config, family, sizes, options, seq_len, topology, lora, routed)
+        return TrainSpec(config, family, sizes, options, seq_len, dims, lora, routed)
 
     @property
     def compute_dtype(self) -> torch.dtype:
