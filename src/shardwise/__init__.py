@@ -10,13 +10,13 @@ from shardwise.integrations.megatron_softmax import (
     scaled_upper_triang_masked_softmax,
 )
 from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
+from shardwise.model.completion import complete_table
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
 from shardwise.parallel.parallelize import parallelize
 from shardwise.parallel.saving import save_pretrained
 from shardwise.parallel.state import clip_grad_norm_, full_state_dict
-from shardwise.plan.completion import complete_table
 from shardwise.rules import declare_rule, rule_for
 from shardwise.tensor.api import from_local, reshard, shard_tensor
 from shardwise.tensor.comm.transport import record_collectives

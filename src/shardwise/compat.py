@@ -1,6 +1,8 @@
 """Every private or renamed API of torch and transformers that Shardwise needs."""
 
+import copy
 import hashlib
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -116,3 +118,117 @@ def flash_attention(*operands: torch.Tensor, mask: torch.Tensor | None) -> torch
 
 without_dispatch_modes = torch._C._DisableTorchDispatch
 """A context whose ops no TorchDispatchMode sees."""
+
+
+def writes_first_argument(op: Any) -> bool:
+    """Of an op that a TorchDispatchMode sees."""
+    alias = op._schema.arguments[0].alias_info
+    return alias is not None and alias.is_write
+
+
+def share_members(module: torch.nn.Module, other: torch.nn.Module) -> None:
+    """Gives `module` the children, parameters and buffers of `other`, now and when they change."""
+    for table in ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"):
+        vars(module)[table] = vars(other)[table]
+
+
+def eager_model(kind: Any, config: Any, dtype: torch.dtype) -> Any:
+    return kind._from_config(
+        config, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def takes_other_attention(model: Any) -> bool:
+    """Whether the model attends through transformers' attention interface."""
+    return model._can_set_attn_implementation()
+
+
+def set_attention(model: torch.nn.Module, name: str) -> None:
+    for module in model.modules():
+        if hasattr(config := vars(module).get("config"), "_attn_implementation"):
+            config._attn_implementation = name  # type: ignore[union-attr]
+
+
+def attention_name(config: Any) -> str:
+    return config._attn_implementation
+
+
+def mark_initialized(tensor: Any) -> None:
+    """transformers' initialisation then leaves it alone."""
+    tensor._is_hf_initialized = True
+
+
+def fp32_patterns(model: Any) -> Collection[str]:
+    return model._keep_in_fp32_modules_strict or ()
+
+
+def ignorable_patterns(model: Any) -> Collection[str]:
+    """Of stored tensors that transformers leaves out without a word, such as a draft head's."""
+    return model._keys_to_ignore_on_load_unexpected or ()
+
+
+def convert_weights(
+    model: Any, stored: Mapping[str, torch.Tensor]
+) -> tuple[dict[str, torch.Tensor], list[str]]:
+    """What `from_pretrained` makes of stored tensors, and the names that it has no place for."""
+    from transformers.core_model_loading import WeightRenaming
+
+    transforms, known = _weight_transforms(model), model.state_dict()
+    by_pattern = {pattern: each for each in transforms[1] for pattern in each.source_patterns}
+    groups: dict[str, Any] = {}
+    others = []
+    for source, target, pattern in _routes(model, stored, transforms):
+        if target not in known:
+            others.append(source)
+            continue
+        if target not in groups:
+            groups[target] = (
+                copy.deepcopy(by_pattern[pattern]) if pattern else WeightRenaming(source, target)
+            )
+        groups[target].add_tensor(target, source, pattern or source, stored[source])
+    converted = {}
+    for target, group in groups.items():
+        for name, value in group.convert(target, model=model, config=model.config).items():
+            converted[name] = value[0] if isinstance(value, list) else value
+    return converted, others
+
+
+def revert_weights(
+    model: Any, tensors: dict[str, torch.Tensor], stored_names: Collection[str]
+) -> dict[str, torch.Tensor]:
+    """What `save_pretrained` writes, had the model been loaded from tensors of those names."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import revert_weight_conversion
+
+    if stored_names:
+        listed = get_model_conversion_mapping(model)
+        _routes(model, stored_names, _weight_transforms(model, listed))
+        model._weight_conversions = [each for each in listed if each.was_used()]
+    return revert_weight_conversion(model, tensors)
+
+
+def _weight_transforms(model: Any, listed: Any = None) -> tuple[list[Any], list[Any]]:
+    """The renamings and the converters."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming
+
+    listed = get_model_conversion_mapping(model) if listed is None else listed
+    return (
+        [each for each in listed if isinstance(each, WeightRenaming)],
+        [each for each in listed if isinstance(each, WeightConverter)],
+    )
+
+
+def _routes(
+    model: Any, names: Collection[str], transforms: tuple[list[Any], list[Any]]
+) -> list[tuple[str, str, str | None]]:
+    """Each stored name, the name that it leads to, and the pattern of its converter."""
+    from transformers.core_model_loading import dot_natural_key, rename_source_key
+
+    known, prefix, routes = model.state_dict(), model.base_model_prefix, []
+    for name in sorted(names, key=dot_natural_key):
+        target, pattern = rename_source_key(name, *transforms, prefix, known)
+        if target not in known and name in known:
+            target, pattern = rename_source_key(name, [], [], prefix, known)
+        routes.append((name, target, pattern))
+    return routes

@@ -47,6 +47,8 @@ class Style:
     stores_tied_head: bool = False
     stage_layers: tuple[int, ...] = ()
     """How many layers each pipeline chunk holds, in the order that they run."""
+    stored_names: tuple[str, ...] = ()
+    """Of a model that no table here describes, a sample that shows how its source names tensors."""
 
 
 @dataclass(frozen=True)
@@ -69,6 +71,8 @@ class Model:
     """Stored tensors that follow from the settings, such as rotary frequencies."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What only a rewrite in the same kind of format has a place for."""
+    kept_in_fp32: frozenset[str] = frozenset()
+    """The tensors that a cast leaves alone, as transformers would."""
     left_behind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     merged: tuple[Merged, ...] = ()
@@ -123,7 +127,8 @@ class Model:
 
         def casts(name: str, tensor: LazyTensor) -> bool:
             # Megatron keeps the router's bias in fp32 whatever the weights are.
-            return tensor.dtype.is_floating_point and not name.endswith(".expert_bias")
+            is_kept = name.endswith(".expert_bias") or name in self.kept_in_fp32
+            return tensor.dtype.is_floating_point and not is_kept
 
         changed = {
             name: Cast(name, tensor, dtype)

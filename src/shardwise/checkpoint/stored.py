@@ -10,7 +10,6 @@ from shardwise.checkpoint import assets, sources
 from shardwise.checkpoint.engine.lazy import read_part
 from shardwise.checkpoint.engine.output import write_file
 from shardwise.checkpoint.hf import folder as hf
-from shardwise.checkpoint.hf import names as hf_names
 from shardwise.checkpoint.model import Model
 from shardwise.checkpoint.native import trained, training
 from shardwise.checkpoint.native.trained import Adapter
@@ -21,15 +20,15 @@ from shardwise.paths import StrPath
 
 
 class StoredModel:
-    """A checkpoint as a transformers model's `named_parameters`. A tied head is absent."""
+    """A checkpoint as a transformers model's `state_dict`. A tied head is absent."""
 
     def __init__(self, model: Model) -> None:
         self._model = hf.exportable(model)
-        self._tensors = hf.stored_tensors(self._model, hf_names.IN_MEMORY)
+        self.tensors = hf.in_memory(self._model)
         self.path = model.path
         self.config = hf.config_of(self._model)
-        self.shapes = {name: tensor.shape for name, tensor in self._tensors.items()}
-        self.dtypes = {name: tensor.dtype for name, tensor in self._tensors.items()}
+        self.shapes = {name: tensor.shape for name, tensor in self.tensors.items()}
+        self.dtypes = {name: tensor.dtype for name, tensor in self.tensors.items()}
 
     def read_part(self, name: str, part: Part, out: torch.Tensor) -> None:
         """Fill `out` with the local tensor of `part`, cast to its dtype and on its device.
@@ -37,9 +36,9 @@ class StoredModel:
         Where the source has a checksum or a replica for a stored piece, the first read of that
         piece checks all of it. Otherwise only the part's own boxes are read.
         """
-        if name not in self._tensors:
+        if name not in self.tensors:
             raise UsageError(f"{self.path} has no tensor {name}.{did_you_mean(name, self.shapes)}")
-        read_part(name, self._tensors[name], part, out)
+        read_part(name, self.tensors[name], part, out)
 
     def write_assets(self, folder: StrPath) -> None:
         """Write the config, the generation config, the tokenizer and the chat template."""

@@ -14,23 +14,23 @@ from shardwise.train.options import TrainOptions
 
 @with_options(TrainOptions, DataOptions)
 def check(config: ConfigFile = None, **given: Any) -> None:
-    """Rehearse a layout on the CPU with a shrunken model. Exits with 1 if a gradient is wrong."""
+    """Rehearse a layout on a shrunken model, against transformers. Exits with 1 if they differ."""
     options, data_options = merged_options(config, given)
     # Imported here, so that the other commands start without the trainer.
     from shardwise.plan.check import describe, rehearse, report
-    from shardwise.plan.configs import load_config
     from shardwise.plan.shrink import shrink
-    from shardwise.train.spec import TrainSpec
+    from shardwise.train.job.source import load_config
+    from shardwise.train.trial import tried_spec
 
-    full_size = TrainSpec.of(load_config(options.model), options, data_options.seq_len)
+    full_size = tried_spec(load_config(options.model), options, data_options.seq_len)
     spec = shrink(full_size)
     if (dp := spec.dims.dp) != full_size.dims.dp:
         print(f"dp is lowered from {full_size.dims.dp} to {dp}: further ranks do the same.")
     print(describe(spec), flush=True)
     try:
-        verdict = rehearse(spec)
+        verdicts = rehearse(spec)
     except RunFailed as failure:
         print(f"error: {failure}", file=sys.stderr)
         raise typer.Exit(1) from None
-    print("\n".join(report(verdict)))
-    raise typer.Exit(0 if verdict.passed else 1)
+    print("\n".join(report(verdicts)))
+    raise typer.Exit(1 if any(verdict.wrong for verdict in verdicts.values()) else 0)

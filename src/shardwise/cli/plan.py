@@ -35,10 +35,10 @@ def plan(
     options, data_options = merged_options(config, for_train)
     in_file = read_options(config, TrainOptions, DataOptions) if config else {}
     # Imported here, so that the other commands start without the trainer.
-    from shardwise.plan.configs import load_config
     from shardwise.plan.report import render
     from shardwise.plan.search import Request
     from shardwise.plan.summary import make_plan
+    from shardwise.train.job.source import load_config
 
     request = Request(options, data_options.seq_len, machine, frozenset([*in_file, *for_train]))
     words = _words(config, for_train)

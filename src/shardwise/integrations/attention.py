@@ -6,22 +6,9 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
-from shardwise.ops.softmax import scaled_softmax
+from shardwise.model import facts
+from shardwise.model.attention import softmax_attention
 
-# These models hand their mask to the attention function unread, with the window that it stands
-# for, so it can be left out. Others may add it to scores of their own, and always get one.
-MODELS_THAT_NEED_NO_MASK = (
-    "gemma2",
-    "gpt_oss",
-    "granitemoe",
-    "llama",
-    "mistral",
-    "mixtral",
-    "phi3",
-    "qwen2",
-    "qwen3",
-    "qwen3_moe",
-)
 # Arguments that change the result, and so cannot be ignored as the others are.
 _UNSUPPORTED = {
     "indices": "sparse attention",
@@ -67,29 +54,19 @@ def attention(
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     causal = bool(is_causal) and attention_mask is None
-    window = (sliding_window - 1, 0) if causal and sliding_window else None
-
-    scores = _grouped_matmul(query, key.transpose(2, 3))
-    scale = query.shape[-1] ** -0.5 if scaling is None else scaling
-    if softcap is not None:
-        scores, scale = torch.tanh(scores * (scale / softcap)), softcap
-    mask = _softmax_mask(attention_mask, position_bias)
-    weights = scaled_softmax(scores, mask, scale, causal=causal, window=window, sink=s_aux)
-    weights = weights.to(value.dtype)
-    if dropout and module.training:
-        weights = nn.functional.dropout(weights, dropout)
-    return _grouped_matmul(weights, value).transpose(1, 2).contiguous(), weights
-
-
-def _grouped_matmul(per_query_head: Tensor, per_kv_head: Tensor) -> Tensor:
-    """Stacks the rows of the heads that share keys and values, which then need no repeating."""
-    batch, heads, rows, width = per_query_head.shape
-    kv_heads = per_kv_head.shape[1]
-    if heads == kv_heads:
-        return torch.matmul(per_query_head, per_kv_head)
-    stacked = per_query_head.reshape(batch, kv_heads, heads // kv_heads * rows, width)
-    product = torch.matmul(stacked, per_kv_head)
-    return product.reshape(product.shape[0], heads, rows, product.shape[-1])
+    out, weights = softmax_attention(
+        query,
+        key,
+        value,
+        _softmax_mask(attention_mask, position_bias),
+        scale=query.shape[-1] ** -0.5 if scaling is None else scaling,
+        causal=causal,
+        window=sliding_window if causal and sliding_window else None,
+        softcap=softcap,
+        sink=s_aux,
+        dropout=dropout if module.training else 0.0,
+    )
+    return out.transpose(1, 2).contiguous(), weights
 
 
 def _softmax_mask(mask: Tensor | None, bias: Tensor | None) -> Tensor | None:
@@ -122,7 +99,7 @@ def _is_a_plain_band(
     # transformers forbids the skip for packed documents and other patterns.
     if not allow_is_causal_skip or getattr(config, "use_bidirectional_attention", False):
         return False
-    if getattr(config, "model_type", None) not in MODELS_THAT_NEED_NO_MASK:
+    if getattr(config, "model_type", None) not in facts.NEED_NO_MASK:
         return False
     # A static cache ends in unwritten keys, so its diagonal is not the bottom-right one.
     if isinstance(q_offset, Tensor) or q_offset + q_length != kv_offset + kv_length:

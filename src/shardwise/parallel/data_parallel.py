@@ -1,6 +1,7 @@
 """Data parallelism: FSDP2 over parameters that tensor and expert parallelism have already cut."""
 
-from collections.abc import Iterator, Mapping
+import collections
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 import torch
 from torch import nn
@@ -17,11 +18,13 @@ def shard_over_data(
     device_type: str,
     compute_dtype: torch.dtype | None,
     average: bool,
+    layers: Sequence[nn.Module] | None = None,
+    outside: Collection[nn.Parameter] = (),
 ) -> None:
     """Each mesh has one axis: the ranks that hold the same parts and see different data.
 
     FSDP2 is also what casts weights to `compute_dtype`, so it is used on one rank too, but only
-    for the parameters that need the cast.
+    for the parameters that need the cast. Those `outside` it are left to the caller.
     """
     meshes = (replicas, *expert_replicas.values())
     if compute_dtype is None and all(mesh.size == 1 for mesh in meshes):
@@ -38,7 +41,7 @@ def shard_over_data(
     groups = dict.fromkeys(model.parameters(), replicas)
     for module, mesh in expert_replicas.items():
         groups.update(dict.fromkeys(module.parameters(), mesh))
-    ignored = set()
+    ignored = set(outside)
     for parameter, mesh in groups.items():
         # FSDP2 crashes on an empty parameter. It has no value to lose in a cast.
         if not parameter.numel():
@@ -62,8 +65,12 @@ def shard_over_data(
         if not ignored.issuperset(module.parameters()):
             wrap(module, mesh, 1)
     divisor = replicas.size if average else 1
-    for block in _blocks(model):
-        if not ignored.issuperset(block.parameters()):
+    blocks = list(dict.fromkeys(_blocks(model)) if layers is None else layers)
+    uses = collections.Counter(p for block in blocks for p in block.parameters())
+    for block in blocks:
+        # A parameter can be in one group only, so the root takes the blocks that share any.
+        is_apart = all(uses[parameter] == 1 for parameter in block.parameters())
+        if is_apart and not ignored.issuperset(block.parameters()):
             wrap(block, replicas, divisor)
     wrap(model, replicas, divisor)
 

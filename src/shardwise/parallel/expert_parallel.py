@@ -1,13 +1,15 @@
-"""Expert parallelism: an experts module's own forward, run on the experts that this rank holds."""
+"""Expert parallelism: an experts module, run on the experts that this rank holds."""
 
 import math
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
+from shardwise.model.experts import DOWN_BIAS, experts_forward, standing_in, width_placements
 from shardwise.parallel.token_dispatch import Dispatch
 from shardwise.tensor.api import from_local, reshard, shard_tensor
 from shardwise.tensor.comm.collectives import fan_out, with_adjoint
@@ -15,10 +17,15 @@ from shardwise.tensor.comm.groups import current_rank
 from shardwise.tensor.sharded import ShardedTensor, layout_of
 
 
-def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None) -> Mesh:
+def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None, *, splits_width: bool = True) -> Mesh:
     """The ranks of a (dp, tp) mesh as the experts see them: (expert_dp, ep, etp)."""
     dp, tp = mesh.shape
-    etp = tp // math.gcd(tp, ep) if etp is None else etp
+    if not splits_width and etp not in (None, 1):
+        raise UsageError(
+            f"etp={etp} splits each expert's width, but this model's experts have a norm or a gate "
+            "that needs all of it. Leave it out."
+        )
+    etp = etp or (tp // math.gcd(tp, ep) if splits_width else 1)
     if mesh.size % (ep * etp):
         raise UsageError(
             f"ep x etp = {ep} x {etp} must divide dp x tp = {dp} x {tp}, the ranks that share the "
@@ -30,28 +37,21 @@ def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None) -> Mesh:
 
 
 def shard_experts(
-    module: nn.Module,
-    compute: Callable[..., Tensor],
-    widths: Mapping[str, Placement],
-    *,
-    group: Mesh,
-    tensor_mesh: Mesh,
-    gradient_scale: float,
+    module: nn.Module, *, group: Mesh, tensor_mesh: Mesh, gradient_scale: float
 ) -> dict[str, Layout]:
-    """Cuts the module's parameters over `group`, an (ep, etp) mesh, and replaces its forward.
-
-    `compute(hidden, ids, weights)` is the layer on local tensors, and ignores ids outside its
-    experts. Parameters that `widths` leaves whole are also passed to it, by name, and it must use
-    those in place of the module's: they sum their gradients over etp.
-    """
-    layouts = {}
-    for name, parameter in list(module.named_parameters(recurse=False)):
-        layout = Layout(parameter.shape, group, [Shard(0), widths.get(name, Replicate())])
+    """Cuts the module's parameters over `group`, an (ep, etp) mesh, and replaces its forward."""
+    layouts, widths = {}, width_placements(module) or {}
+    count = len(module.get_parameter("down_proj"))
+    for name, parameter in list(module.named_parameters()):
+        by_expert = Shard(0) if parameter.ndim > 1 and len(parameter) == count else Replicate()
+        layout = Layout(parameter.shape, group, [by_expert, widths.get(name, Replicate())])
         if group.size > 1:
             local = shard_tensor(parameter.detach(), group, layout.placements).local()
-            module.register_parameter(name, nn.Parameter(local.clone(), parameter.requires_grad))
+            path, _, attribute = name.rpartition(".")
+            own = nn.Parameter(local.clone(), parameter.requires_grad)
+            module.get_submodule(path).register_parameter(attribute, own)
         layouts[name] = layout
-    module.forward = _Region(module, compute, layouts, tensor_mesh, gradient_scale)
+    module.forward = _Region(module, layouts, tensor_mesh, gradient_scale)
     return layouts
 
 
@@ -59,18 +59,24 @@ class _Region:
     def __init__(
         self,
         module: nn.Module,
-        compute: Callable[..., Tensor],
         layouts: Mapping[str, Layout],
         tensor_mesh: Mesh,
         gradient_scale: float,
     ) -> None:
-        layout = next(iter(layouts.values()))
-        self._module, self._compute = module, compute
+        layout = layouts["down_proj"]
+        self._module = module
         self._group, self._experts = layout.mesh, layout.shape[0]
         self._tensor_mesh = tensor_mesh
         self._gradient_scale = gradient_scale
-        self._whole = [name for name, its in layouts.items() if its.placements[1] == Replicate()]
-        held = layout.part(current_rank(self._group, meta=next(module.parameters()).is_meta))
+        self._copied = {
+            name: [axis for axis, each in enumerate(its.placements) if each == Replicate()]
+            for name, its in layouts.items()
+            if Replicate() in its.placements
+        }
+        """The mesh axes along which a parameter has copies, whose gradients must be summed."""
+        rank = current_rank(self._group, meta=next(module.parameters()).is_meta)
+        held = layout.part(rank)
+        self._adds_bias = self._group.coordinate(rank)[self._group.axis("etp")] == 0
         self._first_id = held.spans[0][0].start if held.spans[0] else 0
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -99,13 +105,18 @@ class _Region:
         return dispatch.combine(self._on_held_experts(*map(dispatch.send, (hidden, ids, weights))))
 
     def _on_held_experts(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
-        whole = {
-            name: fan_out(getattr(self._module, name), self._group, "etp", cause="experts")
-            for name in self._whole
+        copies = {
+            name: fan_out(
+                operator.attrgetter(name)(self._module), self._group, axes, cause="experts"
+            )
+            for name, axes in self._copied.items()
         }
+        if DOWN_BIAS in copies and not self._adds_bias:
+            copies[DOWN_BIAS] = copies[DOWN_BIAS] * 0  # The ranks' results are summed.
         # Between the two scalings lie only the experts' parameters, so only theirs are averaged.
         hidden, weights = (_scale_gradient(x, 1 / self._gradient_scale) for x in (hidden, weights))
-        out = self._compute(hidden, ids - self._first_id, weights, **whole)
+        with standing_in(self._module, copies):
+            out = experts_forward(self._module, hidden, ids - self._first_id, weights)
         return _scale_gradient(out, self._gradient_scale)
 
 

@@ -1,20 +1,23 @@
 """`parallelize`: tensor, expert and data parallelism for a whole model, in that order."""
 
-import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from shardwise.errors import UsageError, did_you_mean
-from shardwise.families import FAMILIES, Family, family_of, lookup, matches
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate
+from shardwise.model.configs import build_model
+from shardwise.model.experts import is_experts, width_placements
+from shardwise.model.patterns import lookup, matches
+from shardwise.model.structure import find_layers, within
+from shardwise.model.table import sharding_table
 from shardwise.parallel.data_parallel import shard_over_data
 from shardwise.parallel.expert_parallel import expert_mesh, shard_experts
 from shardwise.parallel.optimizers import watch_optimizers
-from shardwise.parallel.state import mesh_of, record_layouts
 from shardwise.parallel.tensor_parallel import apply_tensor_parallel
+from shardwise.tensor.attachment import mesh_of, record_layouts
 from shardwise.tensor.comm.groups import current_rank
 
 Table = Mapping[str, Placement | Sequence[Placement]]
@@ -35,9 +38,9 @@ def parallelize(
     """Shards `model` over `mesh` in place, and returns it. Every rank starts from equal weights.
 
     Ranks along the axis `dp` take different batches, and their gradients are averaged. Ranks along
-    any other axis take the same batch and split the weights, as the model's family says or as
-    `table` does. That maps parameter names or patterns to placements; the rest is replicated.
-    `ep` splits the experts over all the ranks, and `etp` each expert's width.
+    any other axis take the same batch and split the weights, as completion from a transformers
+    model's own plan says, or as `table` does. That maps parameter names or patterns to placements;
+    the rest is replicated. `ep` splits the experts over all the ranks, and `etp` each one's width.
     """
     if mesh_of(model) is not None:
         raise UsageError("This model is already parallel. Call parallelize once, on a whole model.")
@@ -46,41 +49,39 @@ def parallelize(
             f"parallelize does not cut pipeline stages, but got {mesh}. Pass it each stage with "
             "that stage's own mesh, or use `shardwise train --pp`."
         )
-    config = _config_of(model)
-    family = FAMILIES.get(config.get("model_type", ""))
+    find: Any
     if table is None:
-        table = {} if mesh.size == mesh.degree(_DATA_AXIS) else _family_table(model, mesh)
-        names = _without_adapters(model)
+        table = {} if mesh.size == mesh.degree(_DATA_AXIS) else _own_table(model, mesh)
+        names, find = _without_adapters(model), dict.get
     else:
         _check_patterns(table, model)
+        find = lookup
         names = {name: name for name, _ in model.named_parameters(remove_duplicate=False)}
     placements = {
         name: _per_model_axis(name, entry, mesh)
         for name, known_as in names.items()
-        if (entry := lookup(table, known_as)) is not None
+        if (entry := find(table, known_as)) is not None
     }
-    experts = _family_experts(model, family, placements) if len(_model_axes(mesh)) < 2 else {}
+    experts = _experts(model, placements) if len(_model_axes(mesh)) < 2 else []
     for name, degree in (("ep", ep), ("etp", 1 if etp is None else etp)):
         if isinstance(degree, bool) or not isinstance(degree, int) or degree < 1:
             raise UsageError(f"{name}={degree!r} must be a whole number, at least 1.")
         if degree > 1 and not experts:
             raise UsageError(
-                f"{name}={degree} splits the experts of a supported family over a (dp, tp) mesh, "
-                "but this model has none, or the table places them. Leave it out."
+                f"{name}={degree} splits modules of transformers' experts registry over a (dp, tp) "
+                "mesh, but this model has none, or the table places them. Leave it out."
             )
-    if sequence_parallel and family is None:
-        raise UsageError("sequence_parallel needs a model of a supported family. Leave it out.")
-    widths = family.experts.width_table(family.sizes(config)) if family and family.experts else {}
+    placements = {name: its for name, its in placements.items() if not within(name, experts)}
+    entries = _sequence_entries(model) if sequence_parallel else []
     originals = set(model.parameters())
     distribute(
         model,
         mesh,
         placements,
         experts=experts,
-        widths=widths,
         ep=ep,
         etp=etp,
-        sequence_parallel=family if sequence_parallel else None,
+        sequence_parallel=entries,
         strict=strict,
     )
     for parameter in originals - set(model.parameters()):
@@ -97,24 +98,26 @@ def distribute(
     mesh: Mesh,
     placements: Mapping[str, Sequence[Placement]],
     *,
-    experts: Mapping[str, Callable[..., Tensor]],
-    widths: Mapping[str, Placement],
+    experts: Sequence[str],
     ep: int,
     etp: int | None,
-    sequence_parallel: Family | None,
+    sequence_parallel: Sequence[str],
     strict: bool,
     compute_dtype: torch.dtype | None = None,
     average: bool = True,
     fsdp: bool = True,
+    layers: Sequence[str] | None = None,
+    outside_fsdp: Collection[str] = (),
 ) -> None:
-    """`parallelize` with every choice made. `experts` has each experts module's local forward."""
+    """`parallelize` with every choice made. Modules and parameters go by their names."""
     parameter = next(model.parameters(), torch.empty(0))
     rank = current_rank(mesh, meta=parameter.is_meta)
     replicas = _along(mesh, rank, [_DATA_AXIS] if _DATA_AXIS in mesh.names else [], _DATA_AXIS)
     tensor_mesh = _along(mesh, rank, _model_axes(mesh), "tp")
     modules = {path: model.get_submodule(path) for path in experts}
     # The mesh of the experts comes first, so that a refusal leaves the model as it was.
-    expert_ranks = expert_mesh(_data_major(mesh), ep, etp)
+    splits_width = all(map(width_placements, modules.values()))
+    expert_ranks = expert_mesh(_data_major(mesh), ep, etp, splits_width=splits_width)
 
     layouts = {
         name: Layout.replicated(p.shape, tensor_mesh) for name, p in model.named_parameters()
@@ -131,8 +134,6 @@ def distribute(
     for path, module in modules.items():
         own = shard_experts(
             module,
-            experts[path],
-            widths,
             group=expert_ranks.submesh(rank, "ep", "etp"),
             tensor_mesh=tensor_mesh,
             gradient_scale=1 / replicas.size if average else 1.0,
@@ -150,12 +151,9 @@ def distribute(
         device_type=mesh.device or ("cpu" if parameter.is_meta else parameter.device.type),
         compute_dtype=compute_dtype,
         average=average,
+        layers=None if layers is None else [model.get_submodule(path) for path in layers],
+        outside=[p for name, p in model.named_parameters() if name in outside_fsdp],
     )
-
-
-def _config_of(model: nn.Module) -> dict[str, Any]:
-    config: Any = getattr(model, "config", None)
-    return config.to_dict() if hasattr(config, "to_dict") else {}
 
 
 def _model_axes(mesh: Mesh) -> list[str]:
@@ -176,21 +174,50 @@ def _data_major(mesh: Mesh) -> Mesh:
     return Mesh(device=mesh.device, ranks=ranks, dp=dp, tp=mesh.size // dp)
 
 
-def _family_table(model: nn.Module, mesh: Mesh) -> Table:
-    config = _config_of(model)
-    try:
-        family = family_of(config)
-    except UsageError as error:
+def _transformers_model(model: nn.Module) -> tuple[str, Any]:
+    """The outermost one, through any wrappers, and the prefix of its names."""
+    from transformers import PreTrainedModel
+
+    for path, module in model.named_modules():
+        if isinstance(module, PreTrainedModel):
+            return path and f"{path}.", module
+    return "", None
+
+
+def _own_table(model: nn.Module, mesh: Mesh) -> Table:
+    prefix, inner = _transformers_model(model)
+    if inner is None:
         raise UsageError(
-            f"{type(model).__name__} has no built-in placements. {error} For any other model, "
-            'pass them, as in table={"up.weight": Shard(0), "down.weight": Shard(1)}.'
-        ) from None
+            f"{type(model).__name__} is no transformers model, so it has no plan to take placements "
+            'from. Pass them, as in table={"up.weight": Shard(0), "down.weight": Shard(1)}.'
+        )
     if len(_model_axes(mesh)) > 1:
         raise UsageError(
-            f"A family's placements are for one axis besides dp, but got {mesh}. Use "
+            f"A model's own placements are for one axis besides dp, but got {mesh}. Use "
             "Mesh(dp=..., tp=...), with ep= as an argument of parallelize, or pass a table."
         )
-    return family.table(config)
+    # A user's subclass may need other arguments. What it adds is replicated.
+    kinds = (
+        kind for kind in type(inner).__mro__ if kind.__module__.startswith("transformers.models.")
+    )
+    kind = next(
+        (kind for kind in kinds if not kind.__name__.endswith("PreTrainedModel")), type(inner)
+    )
+    table = sharding_table(
+        build_model(inner.config, kind=kind), mesh.size // mesh.degree(_DATA_AXIS)
+    )
+    return {prefix + name: placement for name, placement in table.items()}
+
+
+def _sequence_entries(model: nn.Module) -> list[str]:
+    prefix, inner = _transformers_model(model)
+    if inner is None:
+        raise UsageError("sequence_parallel needs a transformers model. Leave it out.")
+    embedding = inner.get_input_embeddings()
+    paths = [
+        path for path, m in inner.named_modules() if m is embedding and isinstance(m, nn.Embedding)
+    ]
+    return [prefix + path for path in (*paths, *find_layers(inner))]
 
 
 def _without_adapters(model: nn.Module) -> dict[str, str]:
@@ -235,24 +262,15 @@ def _per_model_axis(
     return listed
 
 
-def _family_experts(
-    model: nn.Module, family: Family | None, placements: Mapping[str, Sequence[Placement]]
-) -> dict[str, Callable[..., Tensor]]:
-    """The experts modules that the table leaves to us, each with our kernel as its forward."""
-    if family is None or family.experts is None:
-        return {}
-    from shardwise.integrations.experts import experts_forward
-
-    split = {
-        name.rpartition(".")[0]
-        for name, listed in placements.items()
-        if any(placement != Replicate() for placement in listed)
-    }
-    return {
-        path: functools.partial(experts_forward, module)
+def _experts(model: nn.Module, placements: Mapping[str, Sequence[Placement]]) -> list[str]:
+    """The experts modules that neither the table splits nor an adapter wraps."""
+    split = [name for name, listed in placements.items() if set(listed) - {Replicate()}]
+    return [
+        path
         for path, module in model.named_modules()
-        if matches(path, family.experts.module) and path not in split and not _is_adapter(module)
-    }
+        if is_experts(module) and not path.endswith(_WRAPPED)
+        if not any(within(name, [path]) for name in split)
+    ]
 
 
 class _Replaced(nn.Parameter):

@@ -9,11 +9,12 @@ from typing import Any
 from torch import nn
 
 from shardwise.checkpoint import Piece, convert_checkpoint, write_manifest, write_rank
+from shardwise.checkpoint.hf.mapping import model_of
 from shardwise.errors import UsageError
-from shardwise.families import FAMILIES
 from shardwise.layout import Mesh, Part
-from shardwise.parallel.state import gather_state, local_shards, mesh_of
+from shardwise.parallel.state import gather_state, local_shards
 from shardwise.paths import expanded
+from shardwise.tensor.attachment import mesh_of
 from shardwise.tensor.comm.groups import current_rank
 from shardwise.tensor.comm.together import on_first_rank, together
 
@@ -24,8 +25,9 @@ _WEIGHT_FILE = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
     """Writes the whole model. Call it on every rank.
 
-    No rank ever holds a built-in family's causal LM whole. The first gathers any other model.
-    All ranks must see `folder`. Earlier weights in it are replaced, and its other files stay.
+    No rank ever holds one of transformers' causal language models whole.
+    The first gathers any other model. All ranks must see `folder`. Earlier weights in it are
+    replaced, and its other files stay.
     """
     pretrained: Any = model
     if not hasattr(getattr(model, "config", None), "save_pretrained"):
@@ -79,13 +81,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 
 def _converter_knows(model: Any) -> bool:
-    """It takes a built-in family's causal LM, with no other head and no adapter."""
-    made_by_transformers = _own_class(model).__module__.startswith("transformers.")
+    """It takes a language model as transformers builds it, with no other head and no adapter."""
+    plain = model_of(model.config.to_dict())
     return (
-        model.config.model_type in FAMILIES
-        and made_by_transformers
-        and _own_class(model).__name__.endswith("ForCausalLM")
-        and not hasattr(model, "peft_config")
+        type(plain) is _own_class(model) and plain.state_dict().keys() == model.state_dict().keys()
     )
 
 

@@ -1,7 +1,7 @@
 """A parallel model's parameters as parts of whole tensors: for norms, loading and saving."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeGuard
 
@@ -12,21 +12,12 @@ from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Part
 from shardwise.parallel.data_parallel import reshard_parameters
 from shardwise.tensor.api import from_local
+from shardwise.tensor.attachment import mesh_of, record_of
 from shardwise.tensor.comm.groups import current_rank
 from shardwise.tensor.comm.transport import Communicator
 
 if TYPE_CHECKING:
     from torch.distributed.tensor import DTensor
-
-_ATTRIBUTE = "_shardwise_parameters"
-
-
-@dataclass(frozen=True)
-class _Record:
-    """Kept on each module, so that it is found in a submodule or through a wrapper too."""
-
-    mesh: Mesh
-    layouts: Mapping[str, Layout]
 
 
 @dataclass(frozen=True)
@@ -49,20 +40,6 @@ class LocalShard:
         return None if self.parameter.grad is None else _plain(self.parameter.grad.detach())
 
 
-def record_layouts(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
-    """`layouts` has each parameter under the name that `named_parameters` gives it."""
-    by_identity = {parameter: layouts[name] for name, parameter in model.named_parameters()}
-    for module in model.modules():
-        own = module.named_parameters(recurse=False, remove_duplicate=False)
-        setattr(module, _ATTRIBUTE, _Record(mesh, {name: by_identity[p] for name, p in own}))
-
-
-def mesh_of(model: nn.Module) -> Mesh | None:
-    """The mesh that the model was parallelized over, if it was."""
-    records = (vars(module).get(_ATTRIBUTE) for module in model.modules())
-    return next((record.mesh for record in records if record), None)
-
-
 def local_shards(model: nn.Module) -> list[LocalShard]:
     """One for each parameter, in the same order on every rank. A tied one appears once."""
     reshard_parameters(model)
@@ -70,7 +47,7 @@ def local_shards(model: nn.Module) -> list[LocalShard]:
     held = []
     for name, parameter in model.named_parameters():
         path, _, attribute = name.rpartition(".")
-        record = vars(model.get_submodule(path)).get(_ATTRIBUTE)
+        record = record_of(model.get_submodule(path))
         if mesh is None:
             layout, rank = Layout.replicated(parameter.shape, Mesh(alone=1)), 0
         elif record and attribute in record.layouts:

@@ -7,7 +7,6 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError, did_you_mean
-from shardwise.families import Family, matches
 from shardwise.layout import Layout, Mesh, Part, Partial, Placement, Replicate, Shard
 from shardwise.tensor.api import moved_to
 from shardwise.tensor.attachment import attach, watch
@@ -25,7 +24,7 @@ def apply_tensor_parallel(
     placements: Mapping[str, Sequence[Placement]],
     *,
     local_modules: Sequence[nn.Module] = (),
-    sequence_parallel: Family | None = None,
+    sequence_parallel: Sequence[str] = (),
     strict: bool = False,
 ) -> dict[str, Layout]:
     """Cuts each parameter down to this rank's part, in place. Returns their layouts by name.
@@ -34,8 +33,8 @@ def apply_tensor_parallel(
     layout only while a module of the model is running. Those that `placements` does not name are
     replicated, and those of `local_modules` are left alone and out of the result.
 
-    With `sequence_parallel`, the hidden states that enter the family's layers are split along the
-    sequence. The rules then keep them so, outside attention and the MLP.
+    `sequence_parallel` names an embedding and layers, between which hidden states are split along
+    the sequence. The rules then keep them so, outside attention and the MLP.
     """
     skipped = {inner for module in local_modules for inner in module.modules()}
     owned = [
@@ -46,7 +45,7 @@ def apply_tensor_parallel(
     ]
     layouts = _layouts([(path, parameter) for path, _, _, parameter in owned], mesh, placements)
     rank = current_rank(mesh, meta=all(parameter.is_meta for parameter in model.parameters()))
-    entries = _sequence_entries(model, sequence_parallel) if sequence_parallel else []
+    entries = [model.get_submodule(path) for path in sequence_parallel]
     shardings = {
         path: Sharding.of(layout, rank, is_weight=True) for path, layout in layouts.items()
     }
@@ -117,19 +116,6 @@ def _settle(split_sequence: bool, module: nn.Module, args: Any, output: Tensor) 
     settled = Shard(_SEQUENCE) if split_sequence and output.ndim == 3 else Replicate()
     placements = [settled if isinstance(each, Partial) else each for each in output.placements]
     return moved_to(output, placements, "embedding")
-
-
-def _sequence_entries(model: nn.Module, family: Family) -> list[nn.Module]:
-    """The embedding and the layers, as far as this model or pipeline stage has them."""
-
-    def at(path: str) -> list[nn.Module]:
-        # A wrapper puts more before the path, and a model with no head has less.
-        headless = path.partition(".")[2]
-        modules = model.named_modules()
-        return [module for name, module in modules if matches(name, path) or name == headless]
-
-    layers = [layer for stack in at(family.layers) for layer in stack.children()]
-    return layers + at(family.embedding)
 
 
 def _split_sequence(

@@ -3,12 +3,12 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
+from shardwise.parallel.dims import ParallelDims
 from shardwise.plan.fsdp import Memory
 from shardwise.plan.machine import Machine, bytes_sent
 from shardwise.plan.replay import StageStep, replay_stages
 from shardwise.plan.trace import Trace
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.degrees import ParallelDims
 from shardwise.train.spec import TrainSpec
 
 AXES = ("dp", "tp", "ep", "etp", "expert_dp", "pp", "all")

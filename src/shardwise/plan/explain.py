@@ -41,7 +41,7 @@ def explain(tracer: Tracer, spec: TrainSpec) -> Explanation:
     index = tracer.stand_ins[explanation.layer]
 
     def watch(stage: Stage) -> None:
-        _Watcher(stage.get_submodule(f"{stage.family.layers}.{index}"), log, explanation.forward)
+        _Watcher(stage.get_submodule(stage.layer_paths[index]), log, explanation.forward)
 
     with record_collectives() as log:
         _, (_embedding, *layers, _head) = record(tracer.shortened(spec), 1.0, watch)

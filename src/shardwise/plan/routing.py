@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass
 
-from shardwise.families import Sizes
 from shardwise.layout import even_share
-from shardwise.train.degrees import ParallelDims
+from shardwise.model.structure import Sizes
+from shardwise.parallel.dims import ParallelDims
 
 
 @dataclass(frozen=True)

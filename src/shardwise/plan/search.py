@@ -15,9 +15,9 @@ from shardwise.plan.machine import Machine
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Pass, Trace, Tracer
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.degrees import arrange
 from shardwise.train.options import TrainOptions, comma_separated, flag
 from shardwise.train.spec import TrainSpec
+from shardwise.train.trial import tried_spec
 
 DEGREES = ("dp", "tp", "pp", "ep")
 CHOICES = (*DEGREES, "sequence_parallel", "micro_batch", "recompute")
@@ -81,10 +81,10 @@ class Planner:
             request.options, dp=1, tp=1, pp=1, ep=1, etp=None, stage_layers=(), micro_batch=1
         )
         if options.lora not in self._alone:
-            self._alone[options.lora] = TrainSpec.of(self._config, options, request.seq_len)
+            self._alone[options.lora] = tried_spec(self._config, options, request.seq_len)
         options = dataclasses.replace(options, sequence_parallel=False, batch=request.batch)
         alone = dataclasses.replace(self._alone[options.lora], seq_len=request.seq_len)
-        return _under(alone, options)
+        return alone.under(options)
 
     def rank(self, request: Request, top: int) -> Ranking:
         layouts, impossible = self._layouts(request)
@@ -119,7 +119,7 @@ class Planner:
 
     def _guess(self, request: Request, spec: TrainSpec) -> Estimate:
         options = dataclasses.replace(spec.options, micro_batch=1, recompute=False)
-        row, again = self.tracer.trace(_under(spec, options)), 0.0
+        row, again = self.tracer.trace(spec.under(options)), 0.0
         if spec.options.recompute:
             # Recomputation stops once it has all that backward needs, short of the layer's end.
             once, twice = (self._one_row(request, recompute) for recompute in (False, True))
@@ -136,27 +136,29 @@ class Planner:
     def _layouts(self, request: Request) -> tuple[list[TrainSpec], list[tuple[str, str]]]:
         alone, layouts, impossible = self.one_device(request), [], {}
         sizes, wanted = alone.sizes, dataclasses.replace(request.options, batch=request.batch)
-        for degrees in _degrees(request, sizes.experts):
+        for degrees in _degrees(request, sizes.experts if alone.experts else 0):
             tp, pp = degrees["tp"], degrees["pp"]
-            if tp > sizes.kv_heads and "tp" not in request.given and not _is_forced(request):
+            if (
+                alone.survey.attention
+                and tp > sizes.kv_heads
+                and "tp" not in request.given
+                and not _is_forced(request)
+            ):
                 impossible[f"tp above {sizes.kv_heads}"] = (
                     "some ranks would hold no attention heads"
                 )
+            elif pp > 1 and alone.survey.crossing and "pp" not in request.given:
+                impossible["pp above 1"] = alone.survey.crossing
             elif pp > sizes.layers and "pp" not in request.given:
                 impossible[f"pp above {sizes.layers}"] = "some stages would hold no layers"
             else:
                 try:
-                    layouts.append(_under(alone, dataclasses.replace(wanted, **degrees)))
+                    layouts.append(alone.under(dataclasses.replace(wanted, **degrees)))
                 except UsageError as error:
                     impossible[" ".join(f"{k}={n}" for k, n in degrees.items())] = str(error)
         if not layouts:
             raise UsageError(_why_none(request, impossible))
         return layouts, list(impossible.items())
-
-
-def _under(spec: TrainSpec, options: TrainOptions) -> TrainSpec:
-    dims = arrange(options, spec.sizes, spec.seq_len)
-    return dataclasses.replace(spec, options=options, dims=dims)
 
 
 def _bytes(estimate: Estimate) -> int:
@@ -207,9 +209,7 @@ def _variants(layout: TrainSpec, request: Request) -> Iterator[TrainSpec]:
     sizes = [dims.micro_batch] if "micro_batch" in given else _micro_batch_sizes(layout)
     for recompute in [options.recompute] if "recompute" in given else [False, True]:
         for size in sizes:
-            yield _under(
-                layout, dataclasses.replace(options, micro_batch=size, recompute=recompute)
-            )
+            yield layout.under(dataclasses.replace(options, micro_batch=size, recompute=recompute))
 
 
 def _micro_batch_sizes(layout: TrainSpec) -> list[int]:

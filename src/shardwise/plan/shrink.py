@@ -1,62 +1,67 @@
 """A run made small enough for a laptop, with all that decides how it is split left as it is."""
 
+import contextlib
 import dataclasses
+import itertools
 import math
-from typing import Any
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import torch
 
 from shardwise.errors import UsageError
-from shardwise.plan.configs import layer_kinds, with_layers
-from shardwise.train.job.source import make_config
+from shardwise.model.configs import brief, build_model, quietly
+from shardwise.model.reference import random_model
+from shardwise.model.shrink import HEAD_SIZES, Degrees, narrowed, shallow, smaller, with_layers
+from shardwise.model.structure import find_layers, layer_kinds
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
+from shardwise.train.trial import MOST_PARAMETERS
 
-_HEAD_SIZE = 8
-_WINDOW = 5
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 _LORA_RANK = 4
 _ENOUGH_PROCESSES = 8
 _MOST_PROCESSES = 64
 
 
-def shrink(spec: TrainSpec) -> TrainSpec:
+def shrink(spec: TrainSpec, *, keep_counts: bool = True) -> TrainSpec:
     """Keeps the counts of heads and experts, and what each size leaves over when it is split."""
-    dims, sizes = spec.dims, spec.sizes
-    stages = [_few_layers(spec, layers) for layers in dims.stages]
-    values = with_layers(spec, [index for layers in stages for index in layers])
-    hidden = sizes.heads * _HEAD_SIZE
-    values |= {
-        "hidden_size": hidden,
-        "intermediate_size": _smaller(sizes.mlp_width, 20, dims.tp),
-        "vocab_size": _smaller(sizes.vocabulary, 100, dims.tp),
-        "rope_parameters": _rope(values["rope_parameters"]),
-    }
-    if spec.family.experts:
-        values[spec.family.experts.width_key] = _smaller(sizes.expert_width, 12, dims.etp)
-    replaced = {"head_dim": _HEAD_SIZE, "sliding_window": _WINDOW}
-    replaced |= dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"), 0)
-    values |= {key: value for key, value in replaced.items() if values.get(key) is not None}
-    options = _options(spec, [len(layers) for layers in stages])
-    seq_len = _smaller(max(spec.seq_len, 8), 24, dims.tp)
-    return TrainSpec.of(make_config(values, "the shrunken model"), options, seq_len)
+    dims, cause = spec.dims, "it stays too large"
+    seq_len = smaller(max(spec.seq_len, 40), 40, dims.tp)
+    degrees = [Degrees(dims.tp, dims.etp)] * keep_counts
+    for config, stage_layers in _shallow(spec):
+        options = _options(spec, stage_layers)
+        for way in [*itertools.product([*degrees, None], HEAD_SIZES), None]:
+            try:
+                small = TrainSpec.of(narrowed(config, *way) if way else config, spec.findings, options, seq_len)
+                is_small = sum(s.numel() for s in small.shapes.values()) <= 10 * MOST_PARAMETERS
+                if is_small and set(small.structure.kinds) == set(spec.structure.kinds):
+                    with quietly(), torch.no_grad():
+                        random_model(small.config)(torch.arange(3, 12)[None], use_cache=False)
+                    return small
+            except Exception as error:  # It may be the model's own, of any class.
+                cause = brief(error)
+    raise UsageError(f"This {spec.config.model_type} cannot be shrunk for a rehearsal: {cause}")
 
 
-def _smaller(size: int, about: int, parts: int) -> int:
-    return min(size, math.ceil(about / parts) * parts + size % parts)
-
-
-def _few_layers(spec: TrainSpec, layers: range) -> list[int]:
-    """The stage's first two, and the first of every other kind."""
-    kinds = layer_kinds(spec)
-    firsts = {kinds[index]: index for index in reversed(layers)}
-    return sorted({*layers[:2], *firsts.values()})
-
-
-def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    """Some kinds have a factor for each frequency."""
-    count = int(_HEAD_SIZE * parameters.get("partial_rotary_factor", 1)) // 2
-    return {
-        key: value[:count] if key.endswith("_factor") and isinstance(value, list) else value
-        for key, value in parameters.items()
-    }
+def _shallow(spec: TrainSpec) -> Iterator[tuple["PreTrainedConfig", list[int]]]:
+    """Configurations with their stages' layers. Best is each stage's first two and other kinds."""
+    whole = build_model(spec.config)
+    kinds, stages = layer_kinds(whole, find_layers(whole), with_sizes=True), []
+    for layers in spec.dims.stages:
+        firsts = {kinds[index]: index for index in reversed(layers)}
+        stages.append(sorted({*layers[:2], *firsts.values()}))
+    kept, is_faithful = list(itertools.chain(*stages)), False
+    with contextlib.suppress(Exception):  # transformers' validators raise classes of their own.
+        short = build_model(with_layers(spec.config, len(kinds), kept))
+        found = layer_kinds(short, find_layers(short), with_sizes=True)
+        is_faithful = found == [kinds[index] for index in kept]
+    if is_faithful:
+        yield short.config, [len(layers) for layers in stages]
+    for config in itertools.islice(shallow(whole), max(spec.findings.depth, 0), None):
+        yield config, []
 
 
 def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
@@ -71,7 +76,7 @@ def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
             f"{_MOST_PROCESSES}. Check it with a smaller --pp: further stages are like the others."
         )
     micro_batch = min(dims.micro_batch, 2)
-    batch = _smaller(options.batch, dp * micro_batch * (dims.pp + 1), dp)
+    batch = smaller(options.batch, dp * micro_batch * (dims.pp + 1), dp)
     return dataclasses.replace(
         options,
         dp=dp,

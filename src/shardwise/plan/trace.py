@@ -5,9 +5,11 @@ that one's input may need no gradient.
 """
 
 import contextlib
+import copy
 import dataclasses
 import enum
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -17,15 +19,20 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import compat
+from shardwise.model.attention import describe_mask, register_packed_attention
+from shardwise.model.configs import build_model, quietly, text_config
+from shardwise.model.meta import AssumedValues
+from shardwise.model.shrink import shallow
+from shardwise.model.structure import find_layers, layer_kinds, within
+from shardwise.model.survey import hidden_argument
 from shardwise.parallel.token_dispatch import assumed_counts
-from shardwise.plan.configs import layer_kinds, with_layers
 from shardwise.plan.meter import FusedAttention, Meter, Span
 from shardwise.plan.routing import AssumedRouting
-from shardwise.plan.rows import RandomRows
+from shardwise.rules import operands_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
-from shardwise.train.assembly import build_stage
-from shardwise.train.job.source import make_config
+from shardwise.train.assembly import build_stage, outside_fsdp
 from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.rows import FullRows
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stage import Stage
 
@@ -92,19 +99,14 @@ class Tracer:
     """Traces layouts of one model. Those that differ only in dp or pp share their trace."""
 
     def __init__(self, spec: TrainSpec) -> None:
-        kinds = layer_kinds(spec)
-        later = [kinds.index(kind, 1) for kind in dict.fromkeys(kinds[1:])]
-        traced = [0, *later]
-        self.stand_ins = [0, *(traced.index(kinds.index(kind, 1)) for kind in kinds[1:])]
+        whole = build_model(spec.config)
+        self._config = next(itertools.islice(shallow(whole), max(spec.findings.depth, 0), None))
+        kinds, traced = (
+            layer_kinds(model, find_layers(model), with_sizes=True)
+            for model in (whole, build_model(self._config))
+        )
+        self.stand_ins = [0, *(traced.index(kind, 1) for kind in kinds[1:])]
         """For each real layer, the traced one that is like it."""
-        self._values = with_layers(spec, traced)
-        # These kinds read their positions' values. The tables have the same size in any case.
-        if self._values["rope_parameters"].get("rope_type") in ("dynamic", "longrope"):
-            self._values["rope_parameters"] = {"rope_type": "default"} | {
-                key: value
-                for key, value in self._values["rope_parameters"].items()
-                if key in ("rope_theta", "partial_rotary_factor")
-            }
         self._short: dict[object, TrainSpec] = {}
         self._traces: dict[object, Trace] = {}
 
@@ -112,12 +114,12 @@ class Tracer:
         short = self.shortened(spec)
         options, skew = short.options, skew if short.dims.ep > 1 else 1.0
         key = (
-            *(short.dims, short.seq_len, short.config.tie_word_embeddings, skew),
+            *(short.dims, short.seq_len, bool(short.aliases), skew),
             *(options.sequence_parallel, options.recompute, options.dtype, options.lora),
         )
         if key not in self._traces:
             stage, (embedding, *layers, head) = record(short, skew)
-            boundary = math.prod(stage.boundary_shape) * stage.compute_dtype.itemsize
+            boundary = math.prod(stage.boundary_shape) * short.hidden_state.itemsize
             layers = [layers[index] for index in self.stand_ins]
             self._traces[key] = Trace(embedding, layers, head, boundary)
         return self._traces[key]
@@ -126,11 +128,13 @@ class Tracer:
         """The traced layers in one stage, on the fewest ranks that have the same tp, ep and etp."""
         dims, options = spec.dims, spec.options
         # On separate stages, a tied embedding and head are separate tensors.
-        is_tied = spec.config.tie_word_embeddings and dims.pp == 1
+        is_tied = bool(spec.aliases) and dims.pp == 1
         if (key := (is_tied, options.lora)) not in self._short:
-            config = make_config(self._values | {"tie_word_embeddings": is_tied}, "the model")
+            config = copy.deepcopy(self._config)
+            if not is_tied:
+                config.tie_word_embeddings = text_config(config).tie_word_embeddings = False
             alone = dataclasses.replace(options, pp=1, stage_layers=())
-            self._short[key] = TrainSpec.of(config, alone, spec.seq_len)
+            self._short[key] = TrainSpec.of(config, spec.findings, alone, spec.seq_len)
         short, group = self._short[key], dims.ep * dims.etp
         dims = dataclasses.replace(
             dims,
@@ -147,19 +151,19 @@ def record(
     """The embedding, each layer and the head of a model of one stage, as its first rank runs it."""
     stage, rows = build_stage(spec, 0, _META), spec.dims.micro_batch
     routing = AssumedRouting(spec.sizes, spec.dims, skew)
-    data = RandomRows(rows, spec.seq_len, spec.sizes.vocabulary, ragged=False)
+    data = FullRows(rows, spec.seq_len, spec.sizes.vocabulary, packed=spec.paths.packing != "off")
     micro_batch = MicroBatch(data.batch(range(rows)), _META)
     # Neighbours of equal length attend in one call, so this keeps the trace of many rows short.
     micro_batch.lengths.sort()
     stage.begin_step([micro_batch], 1.0)
     _fuse_attention(stage, on_gpu=spec.options.device != "cpu")
     prepare(stage)
-    embedding = stage.get_parameter(f"{stage.family.embedding}.weight")
+    embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
     meter = Meter(routing.slots(spec.seq_len), embedding.shape)
     number = torch.zeros(1, dtype=torch.int64)
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)
-        with meter:
+        with AssumedValues(), meter, quietly():
             loss = stage(number, number=number)
             recorder.begin(recorder.blocks[-1].backward)
             loss.backward()
@@ -177,44 +181,45 @@ def _assuming(routing: AssumedRouting) -> Iterator[None]:
 
 
 def _fuse_attention(stage: Stage, *, on_gpu: bool) -> None:
-    from transformers import AttentionInterface
+    from transformers import AttentionInterface, AttentionMaskInterface
 
-    config: Any = stage.get_submodule(stage.family.decoder).config
-    attend = AttentionInterface()[config._attn_implementation]
+    if not (stage.spec.paths.attention and stage.spec.survey.attention):
+        return
+    packed = register_packed_attention(stage.spec.options.attention)
+    attend = AttentionInterface()[packed]
 
     def on_meta(*args: Any, **kwargs: Any) -> Any:
         with FusedAttention(on_gpu=on_gpu):
             return attend(*args, planned_device=torch.device("cuda" if on_gpu else "cpu"), **kwargs)
 
-    name = f"{config._attn_implementation}_on_meta"
+    name = f"{packed}_on_meta"
     AttentionInterface.register(name, on_meta)
-    config._attn_implementation = name
+    AttentionMaskInterface.register(name, describe_mask)
+    compat.set_attention(stage, name)
 
 
 class _Recorder:
     """Hooks that file what happens under its block. They sit where FSDP2 puts its own."""
 
     def __init__(self, stage: Stage, meter: Meter, log: list[Collective]) -> None:
-        family, self._meter, self._log = stage.family, meter, log
-        layers = list(stage.get_submodule(family.layers).children())
+        spec, self._meter, self._log = stage.spec, meter, log
+        layers = [stage.get_submodule(path) for path in stage.layer_paths]
         self.blocks = [Block() for _ in range(len(layers) + 2)]
-        self._pass = self.blocks[0].forward
-        experts: set[Tensor] = set()
-        for layer in layers:
-            if family.experts and (
-                module := dict(layer.named_modules()).get(family.experts.module)
-            ):
-                module.register_forward_pre_hook(self._entering_experts)
-                module.register_forward_hook(self._leaving_experts)
-                experts.update(module.parameters())
-        for index, module in enumerate([*layers, stage.get_submodule(family.final_norm)], 1):
-            module.register_forward_pre_hook(functools.partial(self._entering_block, index))
-        owners = [stage.get_submodule(family.embedding), *layers]
-        places = {p: index for index, owner in enumerate(owners) for p in owner.parameters()}
-        for parameter in stage.parameters():
-            weight = Weight(parameter.data, parameter.requires_grad, parameter in experts)
-            self.blocks[places.get(parameter, -1)].weights.append(weight)
-            parameter.data = parameter.data.to(stage.compute_dtype)
+        self._pass, self._current = self.blocks[0].forward, 0
+        for module in map(stage.get_submodule, stage.experts):
+            module.register_forward_pre_hook(self._entering_experts)
+            module.register_forward_hook(self._leaving_experts)
+        for index, layer in enumerate(layers, 1):
+            enter = functools.partial(self._entering_layer, index)
+            layer.register_forward_pre_hook(enter, with_kwargs=True)
+        layers[-1].register_forward_hook(self._leaving_layers)
+        uncast = outside_fsdp(spec)
+        for name, parameter in stage.named_parameters():
+            weight = Weight(parameter.data, parameter.requires_grad, within(name, stage.experts))
+            number, outside = spec.structure.layer_of(name), -within(name, spec.survey.after_layers)
+            self.blocks[outside if number is None else number + 1].weights.append(weight)
+            if name not in uncast:
+                parameter.data = parameter.data.to(spec.compute_dtype)
             if weight.trains:
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._take, weight))
 
@@ -228,9 +233,17 @@ class _Recorder:
     def _note(self, event: Gradient | Experts) -> None:
         self._pass.events += [self._meter.lap(), event]
 
-    def _entering_block(self, index: int, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
-        self.begin(self.blocks[index].forward)
-        _in_backward(args[0], functools.partial(self.begin, self.blocks[index - 1].backward))
+    def _entering_layer(self, index: int, _layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self._switch(index, hidden_argument(args, kwargs))
+
+    def _leaving_layers(self, _layer: nn.Module, _args: Any, output: Any) -> None:
+        self._switch(len(self.blocks) - 1, operands_of([output], {})[0])
+
+    def _switch(self, index: int, hidden: Tensor) -> None:
+        if not compat.in_backward():
+            self.begin(self.blocks[index].forward)
+            _in_backward(hidden, functools.partial(self.begin, self.blocks[self._current].backward))
+            self._current = index
 
     def _entering_experts(self, _module: nn.Module, args: tuple[Tensor, ...]) -> None:
         if not compat.in_backward():

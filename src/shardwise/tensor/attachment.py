@@ -6,6 +6,8 @@ TorchFunctionMode is not restored under recomputation. So the layout is added at
 
 import functools
 import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -13,8 +15,36 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.errors import UsageError
+from shardwise.layout import Layout, Mesh
 from shardwise.tensor import strictness
 from shardwise.tensor.sharded import Sharding, plain, tag
+
+_RECORD = "_shardwise_parameters"
+
+
+@dataclass(frozen=True)
+class Record:
+    """Kept on each module, so that it is found in a submodule or through a wrapper too."""
+
+    mesh: Mesh
+    layouts: Mapping[str, Layout]
+
+
+def record_layouts(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
+    """`layouts` has each parameter under the name that `named_parameters` gives it."""
+    by_identity = {parameter: layouts[name] for name, parameter in model.named_parameters()}
+    for module in model.modules():
+        own = module.named_parameters(recurse=False, remove_duplicate=False)
+        setattr(module, _RECORD, Record(mesh, {name: by_identity[p] for name, p in own}))
+
+
+def record_of(module: nn.Module) -> Record | None:
+    return vars(module).get(_RECORD)
+
+
+def mesh_of(model: nn.Module) -> Mesh | None:
+    """The mesh that the model was parallelized over, if it was."""
+    return next((record.mesh for record in map(record_of, model.modules()) if record), None)
 
 
 class _Running(threading.local):

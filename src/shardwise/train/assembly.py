@@ -1,19 +1,17 @@
-"""From a blueprint to this rank's stage: cut on the meta device first, then given memory."""
+"""From a spec to this rank's stage: cut on the meta device first, then given memory."""
 
+import collections
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from shardwise.families import lookup
-from shardwise.integrations.experts import experts_forward
 from shardwise.layout import Placement
+from shardwise.model import initialization
+from shardwise.model.structure import kept_in_fp32, within
 from shardwise.parallel.parallelize import distribute
+from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, local_shards
-from shardwise.train.lora import add_lora, factor_placements
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stage import Stage
 
@@ -24,83 +22,74 @@ def build_stage(spec: TrainSpec, rank: int, device: torch.device) -> Stage:
     On the meta device, which FSDP2 refuses, they stay as FSDP2 would find them.
     """
     stage = Stage(spec, rank, device)
-    family, dims = spec.family, spec.dims
-    if spec.lora:
-        add_lora(stage, spec.lora, family)
-    widths = family.experts.width_table(spec.sizes) if family.experts else {}
-    for name, placement in list(widths.items()):
-        widths |= factor_placements(name, 3, placement)
-    distribute(
-        stage,
-        stage.mesh,
-        {name: [placement] for name, placement in _placements(stage, spec).items()},
-        experts=_experts(stage, spec),
-        widths=widths,
-        ep=dims.ep,
-        etp=dims.etp,
-        sequence_parallel=family if spec.options.sequence_parallel else None,
-        strict=True,
-        compute_dtype=None if spec.compute_dtype == torch.float32 else spec.compute_dtype,
-        average=False,
-        fsdp=device.type != "meta",
-    )
-    _allocate(stage, spec, device)
+    casts = spec.compute_dtype != torch.float32
+    if stage.mesh.size > 1 or casts:
+        embedding = [spec.structure.embedding] if stage.is_first else []
+        distribute(
+            stage,
+            stage.mesh,
+            {name: [placement] for name, placement in _placements(stage).items()},
+            experts=stage.experts,
+            layers=stage.layer_paths,
+            ep=spec.dims.ep,
+            etp=spec.dims.etp,
+            sequence_parallel=[*embedding, *stage.layer_paths] * spec.options.sequence_parallel,
+            strict=False,
+            compute_dtype=spec.compute_dtype if casts else None,
+            average=False,
+            fsdp=device.type != "meta",
+            outside_fsdp=outside_fsdp(spec),
+        )
+    _allocate(stage)
     return stage
 
 
-def stage_shards(stage: Stage) -> list[LocalShard]:
-    """A tied head on a stage of its own is one more copy of the embedding."""
-    head, embedding = (f"{name}.weight" for name in (stage.family.head, stage.family.embedding))
-    return [
-        dataclasses.replace(held, name=embedding, is_first_copy=False)
-        if stage.is_tied and held.name == head
-        else held
-        for held in local_shards(stage)
-    ]
+def outside_fsdp(spec: TrainSpec) -> set[str]:
+    """Parameters that every data-parallel rank holds whole: FSDP2 would refuse or round them."""
+    names = {name for name, shape in spec.shapes.items() if not shape}
+    if spec.compute_dtype != torch.float32:
+        names |= kept_in_fp32(spec.meta_model()) & spec.shapes.keys()
+    return {name for name in names if not within(name, spec.experts)}
 
 
-def _placements(stage: Stage, spec: TrainSpec) -> dict[str, Placement]:
-    table = spec.family.table(spec.config.to_dict())
-    names = (name for name, _ in stage.named_parameters(remove_duplicate=False))
-    placements = {name: entry for name in names if (entry := lookup(table, name)) is not None}
-    for name in spec.lora.targets if spec.lora else ():
-        if name in placements:
-            placements |= factor_placements(name, 2, placements[name])
+def stage_shards(stage: Stage, rank: int) -> list[LocalShard]:
+    """Under their first names. A tied head on a stage of its own is a copy of the embedding."""
+    spec, shards = stage.spec, []
+    copied = outside_fsdp(spec) if spec.dims.index(rank, "dp") else ()
+    for shard in local_shards(stage):
+        name = spec.aliases.get(shard.name, shard.name)
+        is_home = stage_of(name, spec.structure, spec.survey, spec.dims.stages) == stage.index
+        is_first = shard.is_first_copy and is_home and name not in copied
+        shards.append(dataclasses.replace(shard, name=name, is_first_copy=is_first))
+    return shards
+
+
+def _placements(stage: Stage) -> dict[str, Placement]:
+    spec, placements = stage.spec, {}
+    for name, parameter in stage.named_parameters(remove_duplicate=False):
+        if name in spec.table:
+            placements[name] = spec.table[name]
+            if spec.lora and name in spec.lora.targets:
+                placements |= spec.lora.factor_placements(name, parameter.ndim, spec.table[name])
     return placements
 
 
-def _experts(stage: Stage, spec: TrainSpec) -> dict[str, Callable[..., Tensor]]:
-    family, forwards = spec.family, {}
-    for index in spec.dims.stages[stage.index]:
-        if family.experts and index in spec.routed_layers:
-            path = f"{family.layers}.{index}.{family.experts.module}"
-            module = stage.get_submodule(path)
-            # LoRA has given the modules that it reaches a forward of their own.
-            forwards[path] = vars(module).get("forward", functools.partial(experts_forward, module))
-    return forwards
+def _allocate(stage: Stage) -> None:
+    spec, names = stage.spec, collections.defaultdict(list)
+    for name, parameter in stage.named_parameters(remove_duplicate=False):
+        names[parameter].append(name)
+    stage.to_empty(device=stage.device)
+    for first, *others in names.values():
+        for name in others:
+            _set(stage, name, stage.get_parameter(first))
+    if stage.device.type == "meta":
+        return
+    values = initialization.computed(spec.config, spec.compute_dtype, spec.options.seed)
+    wide = kept_in_fp32(spec.meta_model()) if spec.compute_dtype != torch.float32 else ()
+    for name, buffer in list(stage.named_buffers(remove_duplicate=False)):
+        _set(stage, name, values[name].to(stage.device, buffer.dtype if name in wide else None))
 
 
-def _allocate(stage: Stage, spec: TrainSpec, device: torch.device) -> None:
-    family = spec.family
-    stage.to_empty(device=device)
-    if stage.is_tied and stage.is_first and stage.is_last:
-        embedding = stage.get_parameter(f"{family.embedding}.weight")
-        stage.get_submodule(family.head).register_parameter("weight", embedding)
-    # The rotary frequencies are computed, not stored.
-    empty: Any = stage.get_submodule(family.rotary)
-    with device:
-        rotary = type(empty)(config=empty.config)
-    if rotary.rope_type in ("dynamic", "longrope"):
-        _pin_frequencies(rotary, spec.seq_len, device)
-    stage.set_submodule(family.rotary, rotary)
-
-
-def _pin_frequencies(rotary: nn.Module, seq_len: int, device: torch.device) -> None:
-    """These kinds follow the longest document in sight, which depends on the micro-batch."""
-    forward = rotary.forward
-
-    def for_whole_rows(x: Tensor, position_ids: Tensor) -> tuple[Tensor, ...]:
-        tables = forward(x, torch.arange(seq_len, device=device)[None])
-        return tuple(table[0, position_ids] for table in tables)
-
-    rotary.forward = for_whole_rows
+def _set(model: nn.Module, name: str, tensor: torch.Tensor) -> None:
+    path, _, attribute = name.rpartition(".")
+    setattr(model.get_submodule(path), attribute, tensor)

@@ -1,51 +1,16 @@
-"""How a run's ranks, layers and rows are arranged. Arithmetic alone: no process is needed."""
+"""From a run's options to its parallel degrees, checked and with their defaults."""
 
 import itertools
 import math
-from dataclasses import dataclass
 
 from shardwise.errors import UsageError
-from shardwise.families import Sizes
 from shardwise.layout import Mesh, even_share
+from shardwise.model.structure import Sizes
+from shardwise.parallel.dims import ParallelDims
 from shardwise.parallel.expert_parallel import expert_mesh
 from shardwise.train.options import TrainOptions, comma_separated
 
 _MICRO_BATCH_TOKENS = 4096
-PADDING_ROW = -1
-
-
-@dataclass(frozen=True)
-class ParallelDims:
-    dp: int
-    tp: int
-    ep: int
-    etp: int
-    stages: tuple[range, ...]
-    micro_batch: int
-    micro_batches: int
-    """How many each data-parallel rank runs in a step."""
-
-    @property
-    def pp(self) -> int:
-        return len(self.stages)
-
-    @property
-    def mesh(self) -> Mesh:
-        return self.mesh_on(None)
-
-    def mesh_on(self, device_type: str | None) -> Mesh:
-        return Mesh(device=device_type, pp=self.pp, dp=self.dp, tp=self.tp)
-
-    def split_rows(self, rows: list[int], dp_index: int) -> list[list[int]]:
-        """A rank's micro-batches. Padding rows give every rank the same shapes and collectives."""
-        share = even_share(len(rows), self.dp, dp_index)
-        mine = rows[share.start : share.stop]
-        mine += [PADDING_ROW] * (self.micro_batch * self.micro_batches - len(mine))
-        return [mine[at : at + self.micro_batch] for at in range(0, len(mine), self.micro_batch)]
-
-    def __str__(self) -> str:
-        degrees = {"dp": self.dp, "tp": self.tp, "pp": self.pp, "ep": self.ep}
-        return " ".join(f"{name}={n}" for name, n in degrees.items() if n > 1) or "one process"
 
 
 def arrange(
@@ -53,14 +18,18 @@ def arrange(
 ) -> ParallelDims:
     """Checks the layout and fills in its defaults. `world_size` is torchrun's, if it started us."""
     if not sizes.experts and (options.ep > 1 or options.etp is not None):
-        raise UsageError("--ep and --etp split experts, but this model has none. Leave them out.")
+        raise UsageError(
+            "--ep and --etp split experts, but this model has none that run through transformers' "
+            "experts registry. Leave them out."
+        )
     if sizes.experts and options.ep > sizes.experts:
         raise UsageError(
             f"--ep {options.ep} is more than the model's {sizes.experts} experts. "
             "Lower it, and split each expert's width with --tp."
         )
     dp = _data_degree(options, world_size)
-    etp = expert_mesh(Mesh(dp=dp, tp=options.tp), options.ep, options.etp).degree("etp")
+    stage, splits_width = Mesh(dp=dp, tp=options.tp), sizes.splits_expert_width
+    etp = expert_mesh(stage, options.ep, options.etp, splits_width=splits_width).degree("etp")
     rows = math.ceil(options.batch / dp)
     micro_batch = min(options.micro_batch or _micro_batch(rows, seq_len, options.pp), rows)
     return ParallelDims(

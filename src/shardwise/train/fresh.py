@@ -1,13 +1,13 @@
-"""Fresh weights that depend on the seed and the parameter alone, drawn a part at a time."""
+"""Random tensors that depend on the seed and their name alone, drawn a part at a time."""
 
 import hashlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
-from torch import nn
 
-from shardwise.layout import Box, Part
+from shardwise.checkpoint.engine.lazy import Leaf
+from shardwise.layout import Box
 
 # Part of what a seed means: changing it changes every fresh weight.
 _BLOCK_ELEMENTS = 1 << 20
@@ -15,34 +15,24 @@ _BLOCK_ELEMENTS = 1 << 20
 Draw = Callable[[torch.Tensor, torch.Generator], object]
 
 
-def fill_random(out: torch.Tensor, part: Part, *, name: str, seed: int, draw: Draw) -> None:
+class Drawn(Leaf):
     """Each block of rows has a generator of its own, so a rank draws only blocks that it needs."""
-    rows, *rest = part.shape
-    height = max(_BLOCK_ELEMENTS // math.prod(rest), 1)
-    boxes = list(part.boxes())
-    for top in range(0, rows, height):
-        block = Box((top, *[0] * len(rest)), (min(height, rows - top), *rest))
-        wanted = [(box, here, both) for box, here in boxes if (both := box.intersect(block))]
-        if not wanted:
-            continue
-        digest = hashlib.sha256(f"{seed}/{name}/{top}".encode()).digest()
-        values = torch.empty(block.shape)
-        draw(values, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
-        for box, here, both in wanted:
-            out[here.slices][both.relative_to(box).slices] = values[both.relative_to(block).slices]
 
+    def __init__(
+        self, name: str, shape: Sequence[int], seed: int, draw: Draw, zero_rows: Sequence[int] = ()
+    ) -> None:
+        self.shape, self.dtype = tuple(shape), torch.float32
+        self._name, self._seed, self._draw, self._zero_rows = name, seed, draw, zero_rows
 
-def fill_like_transformers(
-    out: torch.Tensor, part: Part, *, name: str, seed: int, owner: nn.Module, std: float
-) -> None:
-    """Normal matrices, unit norms, and zeros for biases and the padding token's embedding."""
-    if out.ndim == 1:
-        out.fill_(0.0 if isinstance(owner, nn.Linear) else 1.0)
-        return
-    fill_random(
-        out, part, name=name, seed=seed, draw=lambda block, g: block.normal_(0, std, generator=g)
-    )
-    if isinstance(owner, nn.Embedding) and owner.padding_idx is not None:
-        for box, here in part.boxes():
-            if box.start[0] <= owner.padding_idx < box.stop[0]:
-                out[here.slices][owner.padding_idx - box.start[0]] = 0
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        rows, *rest = self.shape
+        height = max(_BLOCK_ELEMENTS // math.prod(rest), 1)
+        for top in range(box.start[0] // height * height, box.stop[0], height):
+            block = Box((top, *[0] * len(rest)), (min(height, rows - top), *rest))
+            digest = hashlib.sha256(f"{self._seed}/{self._name}/{top}".encode()).digest()
+            values = torch.empty(block.shape)
+            self._draw(values, torch.Generator().manual_seed(int.from_bytes(digest[:8], "little")))
+            values[[row - top for row in self._zero_rows if top <= row < top + height]] = 0
+            both = box.intersect(block)
+            assert both
+            out[both.relative_to(box).slices] = values[both.relative_to(block).slices]

@@ -1,36 +1,60 @@
-"""The weights of step 0: each rank reads or draws only its own part."""
+"""The tensors of step 0, described and not held: each rank reads or draws only its own part."""
 
+import functools
 from collections.abc import Iterable
 from pathlib import Path
 
+import torch
+from torch import Tensor, nn
+
 from shardwise.checkpoint import open_model
+from shardwise.checkpoint.engine.computed import InMemory, Zeros
+from shardwise.checkpoint.engine.lazy import LazyTensor, read_part
+from shardwise.layout import Part
+from shardwise.model import initialization
 from shardwise.parallel.state import LocalShard
-from shardwise.train.fresh import fill_like_transformers
-from shardwise.train.lora import factor_names, fill_a
-from shardwise.train.trainer import Trainer
+from shardwise.train.fresh import Drawn
+from shardwise.train.spec import TrainSpec
 
 
-def fill_initial(
-    weights: Path | None, trainer: Trainer, local_shards: Iterable[LocalShard]
-) -> None:
-    spec = trainer.spec
-    factors = [factor_names(name) for name in spec.lora.targets] if spec.lora else []
-    a_names, b_names = {a for a, _ in factors}, {b for _, b in factors}
-    stored = None if weights is None else open_model(weights)
-    model, seed = spec.meta_model(), spec.options.seed
-    for held in local_shards:
-        if held.name in a_names:
-            fill_a(held.local, held.part, name=held.name, seed=seed)
-        elif held.name in b_names:
-            held.local.zero_()
-        elif stored is not None:
-            stored.read_part(held.name, held.part, held.local)
-        else:
-            fill_like_transformers(
-                held.local,
-                held.part,
-                name=held.name,
-                seed=seed,
-                owner=model.get_submodule(held.name.rpartition(".")[0]),
-                std=spec.config.initializer_range,
-            )
+def initial_tensors(spec: TrainSpec, weights: Path | None) -> dict[str, LazyTensor]:
+    """All that the model stores, its towers too, and LoRA's factors."""
+    tensors = _fresh(spec) if weights is None else dict(open_model(weights).tensors)
+    for name in spec.lora.targets if spec.lora else ():
+        assert spec.lora
+        (a, a_shape), (b, b_shape) = spec.lora.factor_shapes(name, spec.shapes[name]).items()
+        draw = functools.partial(_uniform, a_shape[-1] ** -0.5)  # as in PEFT
+        tensors |= {a: Drawn(a, a_shape, spec.options.seed, draw), b: Zeros(b_shape, torch.float32)}
+    return tensors
+
+
+def fill_parameters(shards: Iterable[LocalShard], tensors: dict[str, LazyTensor]) -> None:
+    for shard in shards:
+        read_part(shard.name, tensors[shard.name], shard.part, shard.local)
+
+
+def load_buffers(stage: nn.Module, tensors: dict[str, LazyTensor]) -> None:
+    """Those that are stored, such as a router's bias. Training never changes them."""
+    for name, buffer in stage.named_buffers(remove_duplicate=False):
+        if name in tensors:
+            read_part(name, tensors[name], Part.whole(buffer.shape), buffer)
+
+
+def _uniform(bound: float, out: Tensor, generator: torch.Generator) -> None:
+    out.uniform_(-bound, bound, generator=generator)
+
+
+def _fresh(spec: TrainSpec) -> dict[str, LazyTensor]:
+    config, seed = spec.config, spec.options.seed
+    state = spec.meta_model(torch.float32).state_dict(keep_vars=True)
+    recipes = {
+        name: its for name, its in initialization.recipes(config).items() if state[name].ndim
+    }
+    whole = initialization.computed(config, torch.float32, seed, state.keys() - recipes.keys())
+    return {
+        name: Drawn(name, tensor.shape, seed, recipes[name].draw, recipes[name].zero_rows)
+        if name in recipes
+        else InMemory(whole[name])
+        for name, tensor in state.items()
+        if name not in spec.aliases
+    }

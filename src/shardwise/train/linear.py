@@ -1,5 +1,6 @@
 """Dense layers on whichever matmul is faster here."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -21,12 +22,12 @@ class Linear(nn.Linear):
         return linear(input, self.weight, self.bias)
 
 
-def with_faster_linear(forward: Callable[..., Any], x: torch.Tensor) -> Any:
-    """`forward(x)`, for a module that calls `F.linear` itself, as a router does."""
-    if not dense.is_faster(x.device, x.dtype):
-        return forward(x)
-    with _ChoosesLinear():
-        return forward(x)
+def with_faster_linear(
+    forward: Callable[..., Any], x: torch.Tensor, *args: Any, **kwargs: Any
+) -> Any:
+    """`forward(x, ...)`, for a module that calls `F.linear` itself, as a router does."""
+    with _ChoosesLinear() if dense.is_faster(x.device, x.dtype) else contextlib.nullcontext():
+        return forward(x, *args, **kwargs)
 
 
 class _ChoosesLinear(TorchFunctionMode):

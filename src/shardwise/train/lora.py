@@ -1,23 +1,40 @@
-"""LoRA: a frozen matrix W acts as W + scale * B @ A, and that sum is never built.
+"""LoRA: a frozen matrix W acts as W + scale * B @ A.
 
 The factors of `x.weight` are the parameters `x.weight_lora_a` [r, in] and `x.weight_lora_b`
-[out, r]. An experts module has a leading dimension of experts on all three.
+[out, r]. An experts module has a leading dimension of experts on all three. The sum is built only
+for experts that run their own code.
 """
 
 import functools
-from collections.abc import Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise.errors import UsageError, did_you_mean
-from shardwise.families import Experts, Family, Projection
-from shardwise.layout import Part, Placement, Replicate, Shard
-from shardwise.ops.experts import activation_name, lora_experts
-from shardwise.train.fresh import fill_random
-from shardwise.train.linear import Linear, linear
+from shardwise.layout import Placement, Shard
+from shardwise.model.experts import factor_names, is_experts, is_own_experts, matrices, standing_in
+from shardwise.model.structure import Structure, aliases, within
+from shardwise.model.survey import Survey, is_linear, is_transposed_linear
+from shardwise.train.linear import linear
 from shardwise.train.options import TrainOptions, comma_separated
+
+_ROUTER = re.compile(r"(.*\.)?(router(\..*)?|gate)")
+
+
+@dataclass(frozen=True)
+class Projection:
+    block: str
+    """attention (with all else that mixes tokens), mlp or experts."""
+    name: str
+    """Such as `q_proj`."""
+    path: str
+    """From the layer to the module, or for experts to the parameter: `self_attn.q_proj`."""
+    is_transposed: bool = False
+    """Whether the matrix is [in, out]."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +48,68 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / self.rank
 
+    def factor_shapes(self, name: str, shape: torch.Size) -> dict[str, tuple[int, ...]]:
+        *experts, outputs, inputs = shape
+        if self.targets[name].is_transposed:
+            outputs, inputs = inputs, outputs
+        a, b = factor_names(name)
+        return {a: (*experts, self.rank, inputs), b: (*experts, outputs, self.rank)}
 
-def factor_names(weight: str) -> tuple[str, str]:
-    return f"{weight}_lora_a", f"{weight}_lora_b"
+    def factor_placements(self, name: str, ndim: int, split: Placement) -> dict[str, Placement]:
+        """A split of the matrix's inputs goes to A, and one of its outputs to B."""
+        (a, b), last = factor_names(name), ndim - 1
+        if not isinstance(split, Shard) or split.dim < last - 1:
+            return {a: split, b: split}
+        if (split.dim == last) != self.targets[name].is_transposed:
+            return {a: Shard(last, segments=split.segments)}
+        return {b: Shard(last - 1, segments=split.segments)}
 
 
-def choose_lora(options: TrainOptions, model: nn.Module, family: Family) -> Lora | None:
+def projections(model: nn.Module, structure: Structure, survey: Survey) -> dict[str, Projection]:
+    """The matrices in the layers that a low-rank update can be added to."""
+    tied, unused = aliases(model), set(survey.unused)
+    excluded = {*tied, *tied.values()}
+    return {
+        name: projection
+        for layer in structure.layers
+        for name, projection in _in_layer(model.get_submodule(layer), layer, structure, survey)
+        if name not in excluded and structure.key(name) not in unused
+    }
+
+
+def _in_layer(
+    layer: nn.Module, prefix: str, structure: Structure, survey: Survey
+) -> Iterator[tuple[str, Projection]]:
+    kind = structure.key(f"{prefix}.")
+    routers = [router.path for key, router in survey.routers.items() if key.startswith(kind)]
+    for path, module in layer.named_modules():
+        if is_linear(module):
+            key = structure.key(f"{prefix}.{path}")
+            if key in survey.not_linear or within(path, routers) or _ROUTER.fullmatch(path):
+                continue
+            mixes = within(key, (*survey.attention, *survey.mixers))
+            block = "attention" if mixes or re.search(r"(attn|attention)\.", path) else "mlp"
+            name, is_transposed = path.rpartition(".")[2], is_transposed_linear(module)
+            yield f"{prefix}.{path}.weight", Projection(block, name, path, is_transposed)
+        elif is_experts(module) or is_own_experts(module):
+            is_transposed = bool(getattr(module, "is_transposed", False))
+            for name, weight in module.named_parameters(recurse=False):
+                if name in matrices(module) if is_experts(module) else weight.ndim == 3:
+                    projection = Projection("experts", name, f"{path}.{name}", is_transposed)
+                    yield f"{prefix}.{path}.{name}", projection
+
+
+def choose_lora(
+    options: TrainOptions, model: nn.Module, structure: Structure, survey: Survey
+) -> Lora | None:
     if not options.lora:
         return None
-    found = {name: family.projection(name) for name, _ in model.named_parameters()}
-    projections = {name: projection for name, projection in found.items() if projection}
-    choices = sorted({word for p in projections.values() for word in (p.block, p.name)})
+    found = projections(model, structure, survey)
+    if not found:
+        raise UsageError(
+            "--lora needs linear layers or experts, but this model's layers have none."
+        )
+    choices = sorted({word for p in found.values() for word in (p.block, p.name)})
     asked = set(comma_separated(options.lora_targets))
     for word in sorted(asked - {"all", *choices}):
         raise UsageError(
@@ -50,14 +118,14 @@ def choose_lora(options: TrainOptions, model: nn.Module, family: Family) -> Lora
         )
     targets = {
         name: projection
-        for name, projection in projections.items()
+        for name, projection in found.items()
         if not asked or asked & {"all", projection.block, projection.name}
     }
     alpha = 2.0 * options.lora if options.lora_alpha is None else options.lora_alpha
     return Lora(options.lora, alpha, targets)
 
 
-def add_lora(model: nn.Module, lora: Lora, family: Family) -> None:
+def add_lora(model: nn.Module, lora: Lora, fast_experts: tuple[str, ...]) -> None:
     """Freezes a model on the meta device, and adds fp32 factors to the targets that it has."""
     model.requires_grad_(False)
     for name, weight in list(model.named_parameters()):
@@ -65,81 +133,31 @@ def add_lora(model: nn.Module, lora: Lora, family: Family) -> None:
             continue
         path, _, attribute = name.rpartition(".")
         module = model.get_submodule(path)
-        *experts, rows, columns = weight.shape
-        shapes = ((*experts, lora.rank, columns), (*experts, rows, lora.rank))
+        shapes = lora.factor_shapes(name, weight.shape).values()
         for factor, shape in zip(factor_names(attribute), shapes, strict=True):
             module.register_parameter(factor, nn.Parameter(torch.empty(shape, device="meta")))
-        if isinstance(module, nn.Linear):
-            module.__class__ = LoraLinear
-            vars(module)["lora_scale"] = lora.scale
-        else:
-            assert family.experts
-            activation = _activation(module)
-            module.forward = functools.partial(
-                _experts_forward, module, family.experts, lora.scale, activation
-            )
+        vars(module)["lora_scale"] = lora.scale
+        if is_linear(module):
+            module.forward = functools.partial(_beside, module, module.forward)
+        elif path not in fast_experts:
+            module.forward = functools.partial(_merged, module, attribute, module.forward)
 
 
-def factor_placements(weight: str, ndim: int, placement: Placement) -> dict[str, Placement]:
-    """A split of the matrix's columns goes to A, and one of its rows to B."""
-    a, b = factor_names(weight)
-    splits_columns = isinstance(placement, Shard) and placement.dim == ndim - 1
-    return {a: placement, b: Replicate()} if splits_columns else {a: Replicate(), b: placement}
+def _beside(module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
+    # The factors stay fp32 where the weight is one that transformers keeps so.
+    a, b = module.weight_lora_a.to(input.dtype), module.weight_lora_b.to(input.dtype)
+    low_rank = linear(input, a) * module.lora_scale
+    # B's gradient is computed in B's layout, and matmuls with short output rows are slow.
+    return forward(input) + linear(low_rank, b.T.contiguous().T)
 
 
-def fill_a(out: torch.Tensor, part: Part, *, name: str, seed: int) -> None:
-    """Uniform within 1 / sqrt(inputs), as in PEFT. B starts at zero."""
-    bound = part.shape[-1] ** -0.5
-    fill_random(
-        out, part, name=name, seed=seed, draw=lambda t, g: t.uniform_(-bound, bound, generator=g)
-    )
-
-
-class LoraLinear(Linear):
-    weight_lora_a: torch.Tensor
-    weight_lora_b: torch.Tensor
-    lora_scale: float
-
-    def forward(self, input: torch.Tensor) -> torch.Tensor:
-        low_rank = linear(input, self.weight_lora_a) * self.lora_scale
-        # B's gradient is computed in B's layout, and matmuls with short output rows are slow.
-        return super().forward(input) + linear(low_rank, self.weight_lora_b.T.contiguous().T)
-
-
-def _activation(experts: nn.Module) -> str:
-    name = activation_name(experts.act_fn)
-    if name is None:
-        raise UsageError(
-            f"LoRA on experts needs a SiLU, GELU or ReLU gate, but this model's is "
-            f"{experts.act_fn}. Use --lora-targets attention."
-        )
-    return name
-
-
-def _experts_forward(
-    module: nn.Module,
-    names: Experts,
-    scale: float,
-    activation: str,
-    hidden: torch.Tensor,
-    expert_ids: torch.Tensor,
-    expert_weights: torch.Tensor,
-    **stand_ins: torch.Tensor,
-) -> torch.Tensor:
-    def factors(weight: str) -> tuple[torch.Tensor, torch.Tensor] | None:
-        if not hasattr(module, factor_names(weight)[0]):
-            return None
-        a, b = (stand_ins.get(name, getattr(module, name)) for name in factor_names(weight))
-        return a, b
-
-    return lora_experts(
-        hidden,
-        expert_ids,
-        expert_weights,
-        getattr(module, names.gate_up),
-        getattr(module, names.down),
-        gate_up_lora=factors(names.gate_up),
-        down_lora=factors(names.down),
-        scale=scale,
-        activation=activation,
-    )
+def _merged(
+    module: Any, name: str, forward: Callable[..., Any], /, *args: Any, **kwargs: Any
+) -> Any:
+    a, b = (getattr(module, factor) for factor in factor_names(name))
+    update = (b @ a) * module.lora_scale
+    is_transposed = getattr(module, "is_transposed", False)
+    with standing_in(
+        module, {name: getattr(module, name) + (update.mT if is_transposed else update)}
+    ):
+        return forward(*args, **kwargs)

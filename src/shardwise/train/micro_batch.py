@@ -5,17 +5,11 @@ import itertools
 import torch
 
 from shardwise.data import NO_LOSS, Batch
-
-# Padding attends only within pieces this long, so that it costs little and still has a gradient.
-_PADDING_PIECE = 32
+from shardwise.model.documents import Documents
 
 
-class MicroBatch:
-    """Inputs on the device, with all that depends on their values worked out on the host.
-
-    It travels through the model as a keyword argument, so recomputation sees the same one even
-    when a pipeline has moved on. What it records is assigned, never added: a layer may run twice.
-    """
+class MicroBatch(Documents):
+    """Inputs on the device, with all that depends on their values worked out on the host."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
         self.input_ids = batch.input_ids.to(device)
@@ -23,11 +17,12 @@ class MicroBatch:
         self.real = batch.real.to(device)
         self.has_padding = not bool(batch.real.all())
 
-        piece_starts = ~batch.real & (batch.position_ids % _PADDING_PIECE == 0)
-        starts = ((batch.position_ids == 0) | piece_starts).flatten().nonzero().flatten().tolist()
-        edges = [*starts, batch.real.numel()]
-        self.lengths = [stop - start for start, stop in itertools.pairwise(edges)]
-        """Of the documents, over all rows end to end."""
+        rows = []
+        for positions, real in zip(batch.position_ids, batch.real, strict=True):
+            edges = [*((positions == 0) & real).nonzero().flatten().tolist(), int(real.sum())]
+            lengths = (stop - start for start, stop in itertools.pairwise(edges))
+            rows.append([*lengths, len(real) - edges[-1]])
+        super().__init__(rows)
 
         next_labels = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
         predicting = (next_labels != NO_LOSS).nonzero().flatten()

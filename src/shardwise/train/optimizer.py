@@ -6,8 +6,10 @@ from collections.abc import Sequence
 import torch
 from torch.optim.adamw import adamw
 
+from shardwise.model import facts
 from shardwise.parallel.state import LocalShard
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 
@@ -30,15 +32,21 @@ def learning_rate(options: TrainOptions, step: int) -> float:
 class AdamW:
     """Torch's fused update, with moments that lie exactly like their parameters.
 
-    Every trained parameter has a gradient in every step, so the step number is all the other
-    state there is.
+    A missing gradient counts as zero, so the step number is all the other state there is.
     """
 
-    def __init__(self, local_shards: Sequence[LocalShard], options: TrainOptions) -> None:
-        self._options = options
+    def __init__(self, local_shards: Sequence[LocalShard], spec: TrainSpec) -> None:
+        self._options = spec.options
         self.local_shards = [
             held for held in local_shards if held.parameter.requires_grad and held.local.numel()
         ]
+        unused = set(spec.survey.unused)
+        self._decaying = {
+            held.name
+            for held in self.local_shards
+            if held.local.ndim > 1 and spec.structure.key(held.name) not in unused
+            if not facts.NO_DECAY.search(".".join(held.name.split(".")[-2:]))
+        }
         self.moments = {
             kind: {held.name: torch.zeros_like(held.local) for held in self.local_shards}
             for kind in MOMENTS
@@ -46,8 +54,8 @@ class AdamW:
 
     @torch.no_grad()
     def update(self, step: int, lr: float) -> None:
-        for is_matrix, decay in ((True, self._options.weight_decay), (False, 0.0)):
-            group = [held for held in self.local_shards if (held.local.ndim > 1) == is_matrix]
+        for decays, decay in ((True, self._options.weight_decay), (False, 0.0)):
+            group = [held for held in self.local_shards if (held.name in self._decaying) == decays]
             if group:
                 self._update_group(group, step, lr, decay)
 

@@ -6,8 +6,8 @@ import torch
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.layout import Mesh
+from shardwise.parallel.dims import ParallelDims
 from shardwise.tensor.comm.groups import process_group
-from shardwise.train.degrees import ParallelDims
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.stage import Stage
 
@@ -44,7 +44,7 @@ class Pipeline:
 def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
     """With shapes given, torch runs no trial step to find them."""
     hidden = torch.empty(
-        stage.boundary_shape, dtype=stage.compute_dtype, device="meta", requires_grad=True
+        stage.boundary_shape, dtype=stage.spec.hidden_state.dtype, device="meta", requires_grad=True
     )
     number = torch.empty(1, dtype=torch.int64, device="meta")
     loss = torch.empty((), device="meta", requires_grad=True)

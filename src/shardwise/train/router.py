@@ -7,7 +7,11 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import normalize
 
+from shardwise import compat
+from shardwise.model import documents
+from shardwise.model.survey import Router
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.micro_batch import MicroBatch
@@ -16,44 +20,53 @@ _NO_EXPERT = -1
 
 
 class RouterHook:
-    """A forward hook. The layer's forward sets `micro_batch`, in recomputation too."""
+    """Hooks for an experts module and for its router, if it has one that gives logits."""
 
-    def __init__(self, layer: int, experts: int, loss_weight: float) -> None:
-        self._layer, self._experts, self._loss_weight = layer, experts, loss_weight
-        self.micro_batch: MicroBatch | None = None
+    def __init__(self, layer: int, experts: int, router: Router | None, loss_weight: float) -> None:
+        self._layer, self._experts, self._router = layer, experts, router
+        self._loss_weight = loss_weight
+        self._logits: Tensor | None = None
 
-    def __call__(self, _router: nn.Module, _inputs: Any, outputs: tuple[Tensor, ...]) -> Any:
-        batch = self.micro_batch
-        assert batch is not None
-        ids, logits, weights = self._sort(outputs)
-        loss, counts = balance_loss(_whole(logits), _whole(ids), batch.real)
-        batch.balance_losses[self._layer] = loss.detach()
-        batch.expert_loads[self._layer] = counts
+    def after_router(self, _router: nn.Module, _inputs: Any, outputs: Any) -> None:
+        assert self._router
+        self._logits = outputs if self._router.output is None else outputs[self._router.output]
 
-        changed = {}
+    def before_experts(self, _experts: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        batch, (hidden, ids, weights) = documents.current.get(), inputs
+        assert isinstance(batch, MicroBatch)
+        logits, self._logits = self._logits, None
+        counts_BE = _counts(_whole(ids), batch.real, self._experts)
+        loss = counts_BE.new_zeros((), dtype=torch.float32)
+        if self._router and logits is not None:
+            scores = _whole(logits).float().view(*batch.real.shape, -1)
+            scores = (
+                scores.softmax(2) if self._router.is_softmax else normalize(scores.sigmoid(), 1, 2)
+            )
+            loss = _balance_loss(scores, counts_BE, batch.real)
+        # A looped layer runs several times. What is recomputed has been counted.
+        if not compat.in_backward():
+            losses, loads = batch.balance_losses, batch.expert_loads
+            losses[self._layer] = loss.detach() + losses.get(self._layer, 0)
+            loads[self._layer] = counts_BE.sum(dim=0) + loads.get(self._layer, 0)
         if batch.has_padding:
-            changed[id(ids)] = ids.masked_fill(~batch.real.view(-1, 1), _NO_EXPERT)
+            ids = ids.masked_fill(~batch.real.view(-1, 1), _NO_EXPERT)
         if self._loss_weight and loss.requires_grad:
-            changed[id(weights)] = _carrying(weights, loss * self._loss_weight)
-        return tuple(changed.get(id(output), output) for output in outputs)
-
-    def _sort(self, outputs: tuple[Tensor, ...]) -> tuple[Tensor, Tensor, Tensor]:
-        """Ids, logits and weights. Their order differs between families and versions."""
-        (ids,) = (x for x in outputs if not x.is_floating_point())
-        floats = (x for x in outputs if x.is_floating_point())
-        logits, weights = sorted(floats, key=lambda x: x.shape[-1] != self._experts)
-        return ids, logits, weights
+            weights = _carrying(weights, loss * self._loss_weight)
+        return hidden, ids, weights
 
 
-def balance_loss(logits_TE: Tensor, ids_TK: Tensor, real_BS: Tensor) -> tuple[Tensor, Tensor]:
-    """The Switch Transformer loss of each row's real tokens, summed; and each expert's tokens."""
-    rows, experts = len(real_BS), logits_TE.shape[1]
-    probabilities_BSE = logits_TE.float().softmax(dim=1).view(rows, -1, experts)
+def _counts(ids_TK: Tensor, real_BS: Tensor, experts: int) -> Tensor:
+    """The real tokens that each row sends to each expert. Ids past the last one choose none."""
+    rows, counted = len(real_BS), real_BS.long().repeat_interleave(ids_TK.shape[1], dim=1)
+    ids = ids_TK.reshape(rows, -1).long().clamp(max=experts)
+    return counted.new_zeros(rows, experts + 1).scatter_add_(1, ids, counted)[:, :experts]
+
+
+def _balance_loss(probabilities_BSE: Tensor, counts_BE: Tensor, real_BS: Tensor) -> Tensor:
+    """The Switch Transformer loss of each row's real tokens, summed."""
     mass_BE = (probabilities_BSE * real_BS[:, :, None]).sum(dim=1)
-    counted = real_BS.long().repeat_interleave(ids_TK.shape[1], dim=1)
-    counts_BE = counted.new_zeros(rows, experts).scatter_add_(1, ids_TK.reshape(rows, -1), counted)
     tokens_B = real_BS.sum(dim=1).clamp(min=1)
-    return experts * ((counts_BE * mass_BE).sum(dim=1) / tokens_B**2).sum(), counts_BE.sum(dim=0)
+    return counts_BE.shape[1] * ((counts_BE * mass_BE).sum(dim=1) / tokens_B**2).sum()
 
 
 def _whole(x: Tensor) -> Tensor:

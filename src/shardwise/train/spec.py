@@ -1,14 +1,23 @@
 """All that decides a rank's share of the model, with no weights, data or processes behind it."""
 
-import copy
+import dataclasses
+import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
-from torch import nn
+from torch import Tensor
 
-from shardwise.families import Family, Sizes, family_of
-from shardwise.train.degrees import ParallelDims, arrange
+from shardwise.errors import UsageError
+from shardwise.layout import Placement
+from shardwise.model.configs import build_model, text_config
+from shardwise.model.meta import watch_layers
+from shardwise.model.structure import Sizes, Structure, aliases, kept_in_fp32, within
+from shardwise.model.survey import Router, Survey
+from shardwise.model.table import sharding_table
+from shardwise.parallel.dims import ParallelDims
+from shardwise.rules import operands_of
+from shardwise.train.degrees import arrange
 from shardwise.train.lora import Lora, choose_lora
 from shardwise.train.options import DTYPES, TrainOptions
 
@@ -17,54 +26,162 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class FastPaths:
+    """Where code of ours runs in place of the model's."""
+
+    attention: bool = True
+    experts: bool = True
+    head: Literal["fused", "chunks", "whole"] = "fused"
+    """Our loss, the model's head on chunks of tokens, or the model's logits."""
+    packing: Literal["together", "apart", "off"] = "together"
+    """Whether attention modules take a row's documents in one call, in one each, or get one."""
+
+
+OWN_CODE = FastPaths(attention=False, experts=False, head="whole", packing="off")
+
+
+@dataclass(frozen=True)
+class Findings:
+    """What the trial showed of an architecture."""
+
+    survey: Survey
+    paths: FastPaths
+    notes: tuple[str, ...] = ()
+    """What is slower than it could be, and why."""
+    depth: int = 0
+    """Which of `shrink.shallow`'s configurations ran."""
+
+
+@dataclass(frozen=True)
 class TrainSpec:
     config: "PreTrainedConfig"
-    family: Family
-    sizes: Sizes
+    structure: Structure
+    findings: Findings
+    shapes: dict[str, torch.Size]
+    """Of the text model's parameters. A tied one has its first name only."""
+    aliases: dict[str, str]
     options: TrainOptions
     seq_len: int
     dims: ParallelDims
     lora: Lora | None
-    routed_layers: tuple[int, ...]
-    """The layers that have experts."""
 
     @staticmethod
     def of(
         config: "PreTrainedConfig",
+        findings: Findings,
         options: TrainOptions,
         seq_len: int,
         world_size: int | None = None,
     ) -> "TrainSpec":
-        """Refuses an unsupported model, an impossible layout and unknown LoRA targets."""
-        family = family_of(config.to_dict())
-        sizes = family.sizes(config.to_dict())
-        dims = arrange(options, sizes, seq_len, world_size)
-        model = _meta_model(config, torch.float32)
-        lora = choose_lora(options, model, family)
-        routed = tuple(
-            index
-            for index, layer in enumerate(model.get_submodule(family.layers).children())
-            if family.experts and family.experts.module in dict(layer.named_modules())
+        """Refuses an impossible layout and unknown LoRA targets."""
+        model = build_model(config)
+        structure = Structure.of(model)
+        named = model.named_parameters()
+        shapes = {name: p.shape for name, p in named if not within(name, structure.towers)}
+        dims = _arrange(structure, findings, options, seq_len, world_size)
+        lora = choose_lora(options, model, structure, findings.survey)
+        return TrainSpec(
+            config, structure, findings, shapes, aliases(model), options, seq_len, dims, lora
         )
-        return TrainSpec(config, family, sizes, options, seq_len, dims, lora, routed)
+
+    def under(self, options: TrainOptions) -> "TrainSpec":
+        """With another layout or batch."""
+        dims = _arrange(self.structure, self.findings, options, self.seq_len, None)
+        return dataclasses.replace(self, options=options, dims=dims)
+
+    @property
+    def sizes(self) -> Sizes:
+        return self.structure.sizes
+
+    @property
+    def paths(self) -> FastPaths:
+        return self.findings.paths
+
+    @property
+    def survey(self) -> Survey:
+        return self.findings.survey
 
     @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.options.dtype]
 
     @property
+    def experts(self) -> tuple[str, ...]:
+        """The experts modules that run on our kernels."""
+        return self.structure.experts if self.paths.experts else ()
+
+    @functools.cached_property
+    def routed_layers(self) -> tuple[int, ...]:
+        layers = map(self.structure.layer_of, self.experts)
+        return tuple(layer for layer in layers if layer is not None)
+
+    def router(self, experts: str) -> Router | None:
+        return self.survey.routers.get(self.structure.key(experts))
+
+    @property
     def router_loss(self) -> float:
+        """A sigmoid router is balanced by its bias, so by default it gets no loss."""
         if self.options.router_loss is not None:
             return self.options.router_loss
-        return getattr(self.config, "router_aux_loss_coef", None) or 0.0
+        if any(not router.is_softmax for router in self.survey.routers.values()):
+            return 0.0
+        return getattr(text_config(self.config), "router_aux_loss_coef", None) or 0.0
 
-    def meta_model(self) -> nn.Module:
+    def meta_model(self, dtype: torch.dtype | None = None) -> Any:
         """The whole model with no storage. Frozen weights need no fp32 master copy."""
-        return _meta_model(self.config, self.compute_dtype if self.lora else torch.float32)
+        dtype = dtype or (self.compute_dtype if self.lora else torch.float32)
+        model = build_model(self.config, dtype)
+        state = model.state_dict(keep_vars=True)
+        for name in kept_in_fp32(model):
+            if state[name].is_floating_point():
+                state[name].data = state[name].data.float()
+        return model
+
+    @functools.cached_property
+    def table(self) -> dict[str, Placement]:
+        if self.dims.tp == 1:
+            return {}
+        return _table(_Keyed(self.config.to_json_string(), self.config), self.dims.tp)
+
+    @functools.cached_property
+    def hidden_state(self) -> Tensor:
+        """Like what a layer passes on for one token, on the meta device."""
+        outputs = []
+
+        def note(_path: str, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
+            outputs.append(forward(*args, **kwargs))
+            return outputs[-1]
+
+        if self.dims.pp == 1:
+            return torch.empty(self.sizes.hidden, dtype=self.compute_dtype, device="meta")
+        watch_layers(self.meta_model(self.compute_dtype), note)
+        return operands_of(outputs, {})[0][0, 0]
 
 
-def _meta_model(config: "PreTrainedConfig", dtype: torch.dtype) -> nn.Module:
-    from transformers import AutoModelForCausalLM
+@dataclass(frozen=True)
+class _Keyed:
+    text: str
+    config: "PreTrainedConfig" = dataclasses.field(compare=False)
 
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(config), dtype=dtype)
+
+@functools.lru_cache(maxsize=16)
+def _table(keyed: _Keyed, degree: int) -> dict[str, Placement]:
+    return sharding_table(build_model(keyed.config), degree)
+
+
+def _arrange(
+    structure: Structure,
+    findings: Findings,
+    options: TrainOptions,
+    seq_len: int,
+    world_size: int | None,
+) -> ParallelDims:
+    sizes = structure.sizes
+    if options.pp > 1 and (crossing := findings.survey.crossing):
+        raise UsageError(
+            f"--pp needs layers that pass on only their hidden states, but in this model "
+            f"{crossing}. Use --dp or --tp."
+        )
+    if not findings.paths.experts:
+        sizes = dataclasses.replace(sizes, experts=0)
+    return arrange(options, sizes, seq_len, world_size)

@@ -1,4 +1,4 @@
-"""A pipeline stage: transformers' own decoder, with the layers of other stages taken out."""
+"""A pipeline stage: transformers' own model, with other stages taken out and fast paths put in."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,57 +8,71 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from shardwise.layout import Layout, Partial, Replicate, Shard
+from shardwise import compat
+from shardwise.errors import UsageError
+from shardwise.layout import Layout, Replicate, Shard
+from shardwise.model import documents
+from shardwise.model.attention import register_packed_attention
+from shardwise.model.experts import experts_forward
+from shardwise.parallel.pipeline_parallel import StageEnd, cut_stage, remove_tensors
+from shardwise.rules import operands_of
+from shardwise.rules.registry import map_tensors
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
-from shardwise.train.attention import register_packed_attention
+from shardwise.train.head import Head
 from shardwise.train.linear import Linear, with_faster_linear
-from shardwise.train.loss import Head, chunk_size, summed_cross_entropy
+from shardwise.train.lora import add_lora
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.router import RouterHook
 from shardwise.train.spec import TrainSpec
 
 
 class Stage(nn.Module):
-    """Built on the meta device. Its parameters keep the names that they have in the whole model.
-
-    It runs in eval mode, because dropout's draws would depend on the layout.
-    """
+    """Built on the meta device. Its parameters keep the names that they have in the whole model."""
 
     def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
         super().__init__()
-        family, dims = spec.family, spec.dims
-        self.family, self.device, self.compute_dtype = family, device, spec.compute_dtype
-        self.index = dims.mesh.coordinate(rank)[0]
+        dims, structure = spec.dims, spec.structure
+        self.spec, self.device = spec, device
+        self.index = dims.index(rank, "pp")
         self.is_first, self.is_last = self.index == 0, self.index == dims.pp - 1
+        self.layer_paths = [structure.layers[index] for index in dims.stages[self.index]]
+        self.experts = [e for e in spec.experts if structure.layer_of(e) in dims.stages[self.index]]
         self._micro_batches: Sequence[MicroBatch] = ()
         self._loss_scale = 1.0
+        self._received: list[Tensor] = []
 
         self.mesh = dims.mesh_on(device.type).submesh(rank, "dp", "tp")
         tensor_mesh = self.mesh.submesh(rank, "tp")
         self._boundary = Layout(
-            (dims.micro_batch, spec.seq_len, spec.sizes.hidden),
+            (dims.micro_batch, spec.seq_len, *spec.hidden_state.shape),
             tensor_mesh,
             [Shard(1) if spec.options.sequence_parallel else Replicate()],
         )
         self.boundary_shape = self._boundary.part(rank).local_shape
-        (ids,) = Layout([spec.sizes.vocabulary], tensor_mesh, [Shard(0)]).part(rank).spans
-        divisor = family.logits_divisor(spec.config.to_dict())
-        first_id = ids[0].start if ids else 0
-        self._head = Head(tensor_mesh, first_id, divisor, chunk_size(spec.seq_len))
 
         model = spec.meta_model()
-        head, embedding = map(model.get_submodule, (family.head, family.embedding))
-        self.is_tied = head.weight is embedding.weight
-        config: Any = model.config
-        config.output_router_logits = config.output_hidden_states = False
-        config._attn_implementation = register_packed_attention(spec.options.attention)
-        self.add_module(family.decoder, model.get_submodule(family.decoder))
+        self._run_model = model.forward
+        compat.share_members(self, model)
+        for tower in map(model.get_submodule, structure.towers):
+            remove_tensors(tower, device, (*tower.parameters(), *tower.buffers()))
+        if dims.pp > 1:
+            cut_stage(
+                model,
+                spec.structure,
+                spec.survey,
+                dims.stages,
+                self.index,
+                self._received.pop,
+                device,
+            )
+        self._add_fast_paths(model)
+        if spec.lora:
+            add_lora(self, spec.lora, spec.experts)
+        self._wrap_layers()
         if self.is_last:
-            self.add_module(family.head, head)
-        self._cut(dims.stages[self.index])
-        self._adapt(spec)
-        self.eval()
+            head = structure.head and self.get_submodule(structure.head)
+            self._head = Head(head, spec.paths.head, tensor_mesh, rank, spec.seq_len, device)
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
         self._micro_batches, self._loss_scale = micro_batches, loss_scale
@@ -66,98 +80,125 @@ class Stage(nn.Module):
     def forward(self, entering: Tensor, *, number: Tensor) -> Tensor:
         """From the previous stage's hidden states to this one's; on the last, to a scaled loss."""
         batch = self._micro_batches[int(number)]
-        inputs: dict[str, Any]
-        if self.is_first:
-            inputs = {"input_ids": batch.input_ids}
-        else:
-            inputs = {"inputs_embeds": entering, "entering": _Parcel(self._tagged(entering))}
-        decoder = self.get_submodule(self.family.decoder)
-        hidden = decoder(
-            **inputs, position_ids=batch.position_ids, use_cache=False, micro_batch=batch
-        ).last_hidden_state
-        if self.is_last:
-            return self._loss(hidden, batch)
-        if isinstance(hidden, ShardedTensor):
-            hidden = hidden.local(self._boundary.placements)
-        # The schedule sends a gradient back even to a stage in which nothing trains.
-        return hidden if hidden.requires_grad else hidden.requires_grad_(torch.is_grad_enabled())
-
-    def _loss(self, hidden: Tensor, batch: MicroBatch) -> Tensor:
-        if isinstance(hidden, ShardedTensor):
-            hidden = hidden.local([Replicate()], grad_placements=[Partial()])
-        weight = self.get_submodule(self.family.head).weight
-        assert isinstance(weight, Tensor)
-        if isinstance(weight, ShardedTensor):
-            weight = weight.local()
-        predicting = hidden.flatten(0, 1).index_select(0, batch.predicting)
-        loss = summed_cross_entropy(predicting, weight, batch.targets, self._head)
+        # A row of one document has the model's own positions, wherever those start.
+        positions = {} if self.spec.paths.packing == "off" else {"position_ids": batch.position_ids}
+        if not self.is_first:
+            self._received[:] = [self._tagged(entering)]
+        try:
+            with documents.running_on(batch):
+                output = self._run_model(input_ids=batch.input_ids, use_cache=False, **positions)
+        except StageEnd as end:
+            return self._untagged(end.hidden)
+        loss = self._head.summed_loss(output.logits, batch)
         batch.loss = loss.detach()
         return loss * self._loss_scale
 
     def _tagged(self, local: Tensor) -> Tensor:
         layout = self._boundary
+        # Some layers write to their input, which the schedule keeps as a leaf.
+        local = local.clone()
         if layout.mesh.size == 1:
             return local
         return from_local(local, layout.mesh, layout.placements, layout.shape)
 
-    def _cut(self, kept: range) -> None:
-        layers = self.get_submodule(self.family.layers)
-        assert isinstance(layers, nn.ModuleList)
-        for index in range(len(layers)):
-            if index not in kept:
-                layers[index] = MissingLayer(is_entrance=index == kept.start - 1)
-        if not self.is_first:
-            self.set_submodule(self.family.embedding, nn.Identity())
-        if not self.is_last:
-            self.set_submodule(self.family.final_norm, nn.Identity())
+    def _untagged(self, hidden: Tensor) -> Tensor:
+        if isinstance(hidden, ShardedTensor):
+            hidden = hidden.local(self._boundary.placements)
+        # The schedule sends a gradient back even to a stage in which nothing trains.
+        hidden = hidden.contiguous()
+        return hidden if hidden.requires_grad else hidden.requires_grad_(torch.is_grad_enabled())
 
-    def _adapt(self, spec: TrainSpec) -> None:
-        family = self.family
+    def _add_fast_paths(self, model: nn.Module) -> None:
+        spec = self.spec
+        if spec.paths.attention and spec.survey.attention:
+            if not compat.takes_other_attention(model):
+                raise UsageError("it does not use transformers' attention interface")
+            compat.set_attention(model, register_packed_attention(spec.options.attention))
         for module in self.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear
-        for index in spec.dims.stages[self.index]:
-            layer, hook = self.get_submodule(f"{family.layers}.{index}"), None
-            if family.experts and index in spec.routed_layers:
-                # The loss is a mean over the routed layers and the rows of the whole batch.
-                weight = spec.router_loss / (len(spec.routed_layers) * spec.options.batch)
-                hook = RouterHook(index, spec.sizes.experts, weight)
-                router = layer.get_submodule(family.experts.router)
-                router.register_forward_hook(hook)
-                router.forward = functools.partial(with_faster_linear, router.forward)
-            forward = functools.partial(_run_layer, layer.forward, hook)
+            if _follows_length(module):
+                module.forward = functools.partial(_for_whole_rows, module.forward, spec.seq_len)
+        for path in self.experts:
+            experts = self.get_submodule(path)
+            experts.forward = functools.partial(experts_forward, experts)
+            self._watch_router(path)
+
+    def _watch_router(self, experts: str) -> None:
+        spec, router = self.spec, self.spec.router(experts)
+        layer = spec.structure.layer_of(experts)
+        assert layer is not None
+        # The loss is a mean over the routed layers and the rows of the whole batch.
+        weight = spec.router_loss / (len(spec.routed_layers) * spec.options.batch)
+        hook = RouterHook(layer, spec.sizes.experts, router, weight)
+        self.get_submodule(experts).register_forward_pre_hook(hook.before_experts)
+        if router:
+            module = self.get_submodule(f"{spec.structure.layers[layer]}.{router.path}")
+            module.register_forward_hook(hook.after_router)
+            module.forward = functools.partial(with_faster_linear, module.forward)
+
+    def _wrap_layers(self) -> None:
+        spec, packing = self.spec, self.spec.paths.packing
+        isolated = {*spec.survey.mixers} if packing != "off" else set()
+        isolated |= {*spec.survey.attention} if packing == "apart" else set()
+        for path in self.layer_paths:
+            layer = self.get_submodule(path)
+            for name, module in layer.named_modules(prefix=path):
+                if spec.structure.key(name) in isolated:
+                    documents.isolate(module)
+            # In the model's own code, a short document or an idle expert may leave a weight out.
+            may_skip = packing == "apart" or not (spec.paths.attention and spec.paths.experts)
+            if may_skip and spec.dims.dp > 1:
+                layer.register_forward_hook(_expect_all_gradients)
             if spec.options.recompute:
-                forward = functools.partial(
-                    checkpoint, forward, use_reentrant=False, preserve_rng_state=False
-                )
-            layer.forward = forward
+                layer.forward = functools.partial(_recomputed, layer.forward)
 
 
-class _Parcel:
-    """Carries a tensor through keyword arguments, out of the sight of FSDP2's hooks."""
+def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """By the time of the backward pass, a pipeline has moved on to other documents."""
+    batch = documents.current.get()
 
-    def __init__(self, tensor: Tensor) -> None:
-        self.tensor = tensor
+    def run() -> Any:
+        with documents.running_on(batch):
+            return forward(*args, **kwargs)
 
-
-class MissingLayer(nn.Module):
-    """Stands for a layer of another stage.
-
-    The one just before this stage yields what entered it: the decoder may have scaled its input
-    like an embedding.
-    """
-
-    def __init__(self, *, is_entrance: bool) -> None:
-        super().__init__()
-        self._is_entrance = is_entrance
-
-    def forward(self, hidden: Tensor, *_args: Any, **kwargs: Any) -> Tensor:
-        return kwargs["entering"].tensor if self._is_entrance else hidden
+    # The tensors are named as arguments too, so that they count as saved for backward.
+    saved = operands_of(args[:1], {})
+    return checkpoint(lambda *_: run(), *saved, use_reentrant=False, preserve_rng_state=False)
 
 
-def _run_layer(
-    forward: Callable[..., Tensor], hook: RouterHook | None, *args: Any, **kwargs: Any
-) -> Tensor:
-    if hook:
-        hook.micro_batch = kwargs["micro_batch"]
-    return forward(*args, **kwargs)
+def _expect_all_gradients(layer: nn.Module, _args: Any, output: Any) -> None:
+    """FSDP2 reduces the gradients that a rank has, so every rank must have the same ones."""
+    parameters, hidden = list(layer.parameters()), operands_of([output], {})[0]
+
+    def fill(_grad: Tensor) -> None:
+        for parameter in parameters:
+            if (
+                parameter.requires_grad
+                and parameter.grad is None
+                and type(parameter) is nn.Parameter
+            ):
+                parameter.grad = torch.zeros_like(parameter)
+
+    if hidden.requires_grad:
+        hidden.register_hook(fill)
+
+
+def _follows_length(module: nn.Module) -> bool:
+    kinds = vars(module).get("rope_type")
+    return bool(
+        {"dynamic", "longrope"} & set(kinds.values() if isinstance(kinds, dict) else [kinds])
+    )
+
+
+def _for_whole_rows(
+    forward: Callable[..., Any],
+    seq_len: int,
+    x: Tensor,
+    position_ids: Tensor,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """These rotary embeddings follow the longest document in sight, which depends on the layout."""
+    with_last = torch.nn.functional.pad(position_ids, (0, 1), value=seq_len - 1)
+    return map_tensors(lambda table: table[..., :-1, :], forward(x, with_last, *args, **kwargs))

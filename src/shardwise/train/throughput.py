@@ -1,5 +1,6 @@
 """How much arithmetic a step is, and how much memory it took."""
 
+import collections
 import resource
 import sys
 from dataclasses import dataclass
@@ -7,6 +8,8 @@ from dataclasses import dataclass
 import torch
 
 from shardwise.data import Batch
+from shardwise.model.configs import setting, text_config
+from shardwise.train.lora import projections
 from shardwise.train.spec import TrainSpec
 
 
@@ -17,28 +20,39 @@ class Work:
     per_token: float
     per_predicted_token: float
     per_attended_pair: float
-    window: int | None
+    """In one layer."""
+    windows: tuple[int | None, ...]
+    """Of each layer that attends through a softmax."""
 
     @staticmethod
     def of(spec: TrainSpec) -> "Work":
-        sizes = spec.sizes
-        weights = 0.0
-        for name, parameter in spec.meta_model().named_parameters():
-            if projection := spec.family.projection(name):
-                share = sizes.top_k / sizes.experts if projection.block == "experts" else 1
-                weights += share * parameter.numel()
+        sizes, structure, weights = spec.sizes, spec.structure, 0.0
+        for name, projection in projections(spec.meta_model(), structure, spec.survey).items():
+            is_routed = projection.block == "experts" and sizes.experts
+            weights += spec.shapes[name].numel() * (sizes.top_k / sizes.experts if is_routed else 1)
+        head_size = setting(spec.config, ["qk_head_dim", "head_dim"]) or sizes.hidden // sizes.heads
+        value_size = setting(spec.config, ["v_head_dim"]) or head_size
+        window = setting(spec.config, ["sliding_window"]) or None
+        types = getattr(text_config(spec.config), "layer_types", None) or ()
         # Forward, the input's gradient, and the weight's unless it is frozen.
         per_weight = 4 if spec.lora else 6
         return Work(
             per_token=per_weight * weights,
             per_predicted_token=per_weight * sizes.vocabulary * sizes.hidden,
-            per_attended_pair=12 * sizes.layers * sizes.heads * sizes.head_size,
-            window=getattr(spec.config, "sliding_window", None),
+            per_attended_pair=6 * sizes.heads * (head_size + value_size),
+            windows=tuple(
+                None if index < len(types) and "sliding" not in types[index] else window
+                for index, kind in enumerate(structure.kinds)
+                if any(key.startswith(kind) for key in spec.survey.attention)
+            ),
         )
 
     def flops(self, batch: Batch, predicted_tokens: int) -> float:
         keys = batch.position_ids[batch.real] + 1
-        pairs = int((keys.clamp(max=self.window) if self.window else keys).sum())
+        pairs = sum(
+            layers * int((keys.clamp(max=window) if window else keys).sum())
+            for window, layers in collections.Counter(self.windows).items()
+        )
         return (
             self.per_token * len(keys)
             + self.per_predicted_token * predicted_tokens

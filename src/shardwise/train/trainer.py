@@ -1,5 +1,6 @@
 """One optimizer step, and the held-out loss. Every rank calls these together."""
 
+import functools
 import math
 import time
 from collections.abc import Sequence
@@ -9,9 +10,10 @@ import torch
 
 from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
 from shardwise.layout import Mesh
-from shardwise.parallel.state import clip_gradients, gradient_norm
+from shardwise.parallel.pipeline_parallel import stage_of
+from shardwise.parallel.state import LocalShard, clip_gradients, gradient_norm
 from shardwise.tensor.comm.transport import Communicator
-from shardwise.train.assembly import build_stage, stage_shards
+from shardwise.train.assembly import build_stage, outside_fsdp, stage_shards
 from shardwise.train.faults import RunFailed
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.optimizer import AdamW, learning_rate
@@ -30,11 +32,12 @@ class Trainer:
         self.spec, self.rank, self.device = spec, rank, device
         self.mesh = spec.dims.mesh_on(device.type)
         self.stage = build_stage(spec, rank, device)
-        self.local_shards = stage_shards(self.stage)
-        self.optimizer = AdamW(self.local_shards, spec.options)
+        self.local_shards = stage_shards(self.stage, rank)
+        self.optimizer = AdamW(self.local_shards, spec)
         self._stages = self.mesh.submesh(rank, "pp")
         self._pipeline = Pipeline(self.stage, spec.dims, self._stages)
         self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
+        self._copies = self._find_copies()
         self._work = Work.of(spec)
 
     def train_step(self, dataset: Dataset, step: int) -> Record:
@@ -61,7 +64,7 @@ class Trainer:
         """Leaves the gradient of the global batch in `.grad`, and returns its losses."""
         tokens = _predicted_tokens(dataset.batch(rows))
         micro_batches = self._run(dataset, rows, 1 / max(tokens, 1))
-        self._sum_tied_gradients()
+        self._sum_gradients_of_copies()
         loss, balance, loads = self._totals(micro_batches)
         layers = self.spec.routed_layers
         record: Record = {
@@ -86,21 +89,36 @@ class Trainer:
         return int(self._everyone.all_reduce(torch.tensor(value), "max"))
 
     def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
-        dealt = self.spec.dims.split_rows(rows, self.mesh.coordinate(self.rank)[1])
+        dealt = self.spec.dims.split_rows(rows, self.rank)
         micro_batches = [MicroBatch(dataset.batch(some), self.device) for some in dealt]
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
 
-    def _sum_tied_gradients(self) -> None:
-        stage = self.stage
-        if not stage.is_tied or stage.is_first == stage.is_last:
-            return
-        name = f"{stage.family.embedding}.weight"
-        grad = next(held.local_grad for held in self.local_shards if held.name == name)
-        if grad is not None:
+    def _find_copies(self) -> list[tuple[LocalShard, Communicator]]:
+        """Parameters that other ranks hold too, and that neither the rules nor FSDP2 sum."""
+        spec, stage, copies = self.spec, self.stage, []
+        shards = sorted(self.local_shards, key=lambda shard: shard.name)
+        trained = [shard for shard in shards if shard.parameter.requires_grad]
+        whole, replicas = outside_fsdp(spec), self.mesh.submesh(self.rank, "dp")
+        for shard in (shard for shard in trained if shard.name in whole):
+            copies.append((shard, Communicator.along(replicas, "dp", "unsharded parameter")))
+        if stage.is_first != stage.is_last:
+            home = functools.partial(
+                stage_of, structure=spec.structure, survey=spec.survey, stages=spec.dims.stages
+            )
+            tied = {name for alias, name in spec.aliases.items() if home(alias) != home(name)}
             first, *_, last = self._stages.ranks
             ends = Communicator.along(Mesh(ranks=[first, last], pp=2), "pp", "tied embedding")
-            grad.copy_(ends.all_reduce(grad))
+            copies += [(shard, ends) for shard in trained if shard.name in tied]
+        return copies
+
+    def _sum_gradients_of_copies(self) -> None:
+        for shard, comm in self._copies:
+            if shard.parameter.grad is None:
+                shard.parameter.grad = torch.zeros_like(shard.parameter)
+            grad = shard.local_grad
+            assert grad is not None
+            grad.copy_(comm.all_reduce(grad))
 
     def _totals(self, micro_batches: Sequence[MicroBatch]) -> tuple[float, float, list[list[int]]]:
         """Over the whole run: the summed loss, the summed balance loss, and each layer's load."""
@@ -108,7 +126,7 @@ class Trainer:
         totals = torch.zeros(2 + len(layers) * experts, dtype=torch.float64, device=self.device)
         loads = totals[2:].view(len(layers), experts)
         # Ranks along tp hold the same numbers.
-        for batch in micro_batches if self.mesh.coordinate(self.rank)[2] == 0 else ():
+        for batch in micro_batches if self.spec.dims.index(self.rank, "tp") == 0 else ():
             totals[0] += 0.0 if batch.loss is None else batch.loss
             for layer, counts in batch.expert_loads.items():
                 totals[1] += batch.balance_losses[layer]

@@ -92,6 +92,44 @@ class Reordered(_Derived):
         out.copy_(self.base.load(along(box, 0, low, high - low), out.dtype)[wanted])
 
 
+class Permuted(Leaf):
+    """Dimension d is the base's dimension `order[d]`."""
+
+    def __init__(self, base: LazyTensor, order: Sequence[int]) -> None:
+        self.base, self.shape, self.dtype = base, tuple(base.shape[d] for d in order), base.dtype
+        self.back = [order.index(dim) for dim in range(len(order))]
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        start, shape = (tuple(values[d] for d in self.back) for values in (box.start, box.shape))
+        self.base.load_into(Box(start, shape), out.permute(self.back))
+
+
+class Viewed(Leaf):
+    """The base's elements in another shape. A box is cut from the least box of the base around it."""
+
+    def __init__(self, base: LazyTensor, shape: Sequence[int]) -> None:
+        self.base, self.shape, self.dtype = base, tuple(shape), base.dtype
+
+    @staticmethod
+    def of(base: LazyTensor, shape: Sequence[int]) -> LazyTensor:
+        return base if base.shape == tuple(shape) else Viewed(base, shape)
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        if not box.numel:
+            return
+        strides = [math.prod(self.shape[dim + 1 :]) for dim in range(len(self.shape))]
+        first = sum(map(int.__mul__, box.start, strides))
+        last = sum(map(int.__mul__, box.stop, strides)) - sum(strides)
+        around, offset = self.base.box, 0
+        for dim in range(len(around.shape)):
+            stride = math.prod(around.shape[dim + 1 :])
+            low, high = (first - offset) // stride, (last - offset) // stride
+            around, offset = along(around, dim, low, high - low + 1), offset + low * stride
+            if high > low:
+                break
+        out.copy_(self.base.load(around).as_strided(box.shape, strides, first - offset))
+
+
 class Merged(_Derived):
     """`base + scale * b @ a`, in fp32. Leading dimensions count experts."""
 

@@ -6,7 +6,6 @@ from typing import Any
 
 from shardwise.checkpoint.architecture import MAX_LAYERS, Architecture
 from shardwise.checkpoint.settings import Settings
-from shardwise.families.known import is_ministral
 
 
 @dataclass(frozen=True)
@@ -30,6 +29,8 @@ class ModelClass:
     neutral: Mapping[str, Any] = field(default_factory=dict)
     """Keys that no other format has, with the value at which they do nothing."""
     expert_names: ExpertNames = ExpertNames()
+    in_memory: tuple[str, str] = ("mlp.gate", "mlp.experts")
+    """Its router and experts modules."""
 
 
 _COMMON_KEYS = {
@@ -139,6 +140,7 @@ CLASSES = {
         {**_MOE, **_ATTENTION_BIAS},
         defaults={"num_local_experts": 8, "num_experts_per_tok": 2},
         neutral={"embedding_multiplier": 1, "residual_multiplier": 1, "logits_scaling": 1},
+        in_memory=("block_sparse_moe.router", "block_sparse_moe.experts"),
         expert_names=ExpertNames(
             "block_sparse_moe.router.layer.weight",
             fused=("block_sparse_moe.input_linear.weight", "block_sparse_moe.output_linear.weight"),
@@ -246,9 +248,16 @@ def read_config(given: Settings) -> Architecture:
         if multiplier != architecture.head_size**-0.5:
             peculiar = (*architecture.peculiar, f"attention_multiplier={multiplier}")
             architecture = replace(architecture, peculiar=peculiar)
-    if is_ministral(given.values):
+    if _is_ministral(given.values):
         architecture = replace(architecture, peculiar=(given.quote("layer_types"),))
     return architecture.check(given.label)
+
+
+def _is_ministral(config: Mapping[str, Any]) -> bool:
+    """Whether it says "mistral", but `from_pretrained` builds a class that attends otherwise."""
+    kinds = config.get("layer_types") if config.get("model_type") == "mistral" else None
+    windowed = config.get("sliding_window", True)
+    return bool(windowed) and isinstance(kinds, list) and "full_attention" in kinds
 
 
 def _field(config: Settings, name: str, key: str) -> Any:

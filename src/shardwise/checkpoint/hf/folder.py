@@ -1,7 +1,6 @@
 """Hugging Face: `config.json` with safetensors, or with `pytorch_model.bin` (read only)."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -16,6 +15,7 @@ from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.checkpoint.engine.output import Content
 from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.checkpoint.hf import classes as hf_classes
+from shardwise.checkpoint.hf import mapping
 from shardwise.checkpoint.hf import names as hf_names
 from shardwise.checkpoint.hf.classes import CLASSES
 from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, Tensors, chosen
@@ -29,8 +29,6 @@ STYLE = "hf_style"
 
 _INDEX = "model.safetensors.index.json"
 _WEIGHTS = ("model.safetensors", _INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
-# Buffers that old versions of transformers saved, and that every version computes again.
-_DERIVED = re.compile(r".*(rotary_emb\.inv_freq|\.attn\.(masked_)?bias)")
 _NO_TOKENIZER = (
     "The source has no whole tokenizer in a known form. --tokenizer adds one; "
     "a vocabulary needs its merges beside it."
@@ -85,10 +83,11 @@ def _read_file(path: Path) -> dict[str, LazyTensor]:
 def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
     """The model whose tensors are stored under any of the spellings that transformers loads."""
     if hf_classes.class_of(config) is None:
-        return Model("hf", path, None, stored, settings={"hf": config}, notes=(_unknown(config),))
+        style, notes = Style(stored_names=mapping.spelling_of(stored)), (_unknown(config),)
+        return Model("hf", path, None, stored, style=style, settings={"hf": config}, notes=notes)
     model_type, settings = config["model_type"], Settings(config, str(path / CONFIG))
     architecture, rows = hf_classes.read_config(settings), settings.size("vocab_size")
-    buffers = {name: tensor for name, tensor in stored.items() if _DERIVED.fullmatch(name)}
+    buffers = {name: tensor for name, tensor in stored.items() if mapping.DERIVED.fullmatch(name)}
     stored = _with_root(model_type, {k: v for k, v in stored.items() if k not in buffers})
     if architecture.tied and HEAD in stored and model_type != "gpt2":
         stored = {EMBEDDING: stored[HEAD], **stored}  # Some writers keep the head of the two.
@@ -188,6 +187,21 @@ def stored_tensors(model: Model, style: Style) -> Tensors:
         return model.tensors
     model_type = model.settings["hf"]["model_type"]
     return hf_names.describe(model_type, model.architecture, model.tensors, style)
+
+
+def in_memory(model: Model) -> Tensors:
+    """For a model from `exportable`: its tensors as transformers' `state_dict` has them."""
+    if model.architecture is None and (plain := mapping.model_of(model.settings["hf"])):
+        return mapping.to_memory(plain, model.tensors, str(model.path))
+    return stored_tensors(model, hf_names.IN_MEMORY)
+
+
+def from_memory(path: Path, config: Mapping[str, Any], tensors: Tensors, style: Style) -> Model:
+    """The inverse of `in_memory`, for a source that had this style."""
+    if hf_classes.class_of(config) or not (plain := mapping.model_of(config)):
+        return replace(model_from(path, config, tensors), style=style)
+    stored, wide = mapping.to_stored(plain, tensors, style.stored_names)
+    return replace(model_from(path, config, stored), kept_in_fp32=frozenset(wide), notes=())
 
 
 def small_files(model: Model, *, remember_style: bool = False) -> tuple[Assets, tuple[str, ...]]:

@@ -6,7 +6,6 @@ from shardwise.checkpoint.architecture import EMBEDDING, HEAD, Architecture
 from shardwise.checkpoint.engine.lazy import LazyTensor, cat, stack
 from shardwise.checkpoint.hf.classes import CLASSES, ExpertNames
 from shardwise.checkpoint.model import Style, Tensors
-from shardwise.families import FAMILIES, Experts
 
 IN_MEMORY = Style(experts="fused")
 """The names of the model's own parameters."""
@@ -33,9 +32,10 @@ _GPT2_PATTERN = re.compile("|".join(map(re.escape, _GPT2_NAMES)))
 
 
 def in_memory_experts(model_type: str) -> ExpertNames:
-    experts = (FAMILIES[model_type].experts if model_type in FAMILIES else None) or Experts()
-    fused = (f"{experts.module}.{experts.gate_up}", f"{experts.module}.{experts.down}")
-    return ExpertNames(f"{experts.router}.weight", fused=fused)
+    router, experts = CLASSES[model_type].in_memory
+    return ExpertNames(
+        f"{router}.weight", fused=(f"{experts}.gate_up_proj", f"{experts}.down_proj")
+    )
 
 
 def describe(

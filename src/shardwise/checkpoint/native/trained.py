@@ -14,7 +14,6 @@ from shardwise.checkpoint.engine.files import Extent, Once, crc32
 from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.checkpoint.errors import parsing
 from shardwise.checkpoint.hf import folder as hf
-from shardwise.checkpoint.hf import names as hf_names
 from shardwise.checkpoint.model import Model, Style, Tensors
 from shardwise.checkpoint.native import training
 from shardwise.checkpoint.settings import Settings, read_json
@@ -34,12 +33,15 @@ class Adapter:
     base: str | None
     scale: float
     factors: Mapping[str, tuple[str, str]]
+    transposed: tuple[str, ...] = ()
+    """The weights that are [in, out], whose update is the transpose."""
     base_crc32: dict[str, int] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
 def adapter_entry(adapter: Adapter, read: Reader) -> dict[str, Any]:
     """The manifest's record of an adapter."""
     entry: dict[str, Any] = {"base": None, "scale": adapter.scale, "factors": dict(adapter.factors)}
+    entry |= {"transposed": adapter.transposed} if adapter.transposed else {}
     if adapter.base is None:
         return entry
     base = str(Path(adapter.base).resolve()) if Path(adapter.base).exists() else adapter.base
@@ -54,7 +56,7 @@ def checksums(model: Model, rank: int = 0, world_size: int = 1) -> dict[str, int
 
 
 def _parameters(model: Model) -> Tensors:
-    return hf.stored_tensors(hf.exportable(model), hf_names.IN_MEMORY)
+    return hf.in_memory(hf.exportable(model))
 
 
 def checked_base(
@@ -113,6 +115,8 @@ def _merge(adapter: Mapping[str, Any], tensors: dict[str, LazyTensor]) -> dict[s
     merged = {}
     for name, factor_names in adapter["factors"].items():
         weight, (a, b) = tensors[name], map(tensors.pop, factor_names)
+        if name in adapter.get("transposed", ()):
+            a, b = b.mT, a.mT
         *experts, rows, columns = weight.shape
         rank = a.shape[-2]
         if (a.shape, b.shape) != ((*experts, rank, columns), (*experts, rows, rank)):
@@ -127,18 +131,15 @@ def _with_assets(folder: Path, tensors: Tensors, frozen: Model | None) -> Model:
         if frozen is None:
             return hf.model_from(folder, {}, tensors)
         frozen = hf.exportable(frozen)
-        model = hf.model_from(folder, frozen.settings["hf"], tensors)
-        return replace(model, style=hf.own_style(frozen), assets=frozen.assets)
-    model = hf.model_from(place, read_json(Extent.of(place / hf.CONFIG)), tensors)
+        model = hf.from_memory(folder, frozen.settings["hf"], tensors, hf.own_style(frozen))
+        return replace(model, assets=frozen.assets)
     found, others = assets.collect(place, {hf.CONFIG})
     carried = assets.read_carried(place / assets.CARRIED)
     remembered = Settings(carried.pop(hf.STYLE, {}), assets.CARRIED)
-    return replace(
-        model,
-        style=Style(
-            experts=remembered.get("experts"), stores_tied_head=remembered.flag("stores_tied_head")
-        ),
-        settings={**carried, **model.settings},
-        assets=found,
-        left_behind=others,
+    style = Style(
+        experts=remembered.get("experts"),
+        stores_tied_head=remembered.flag("stores_tied_head"),
+        stored_names=tuple(remembered.get("stored_names", ())),
     )
+    model = hf.from_memory(place, read_json(Extent.of(place / hf.CONFIG)), tensors, style)
+    return replace(model, settings={**carried, **model.settings}, assets=found, left_behind=others)

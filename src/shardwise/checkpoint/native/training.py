@@ -46,7 +46,7 @@ class Piece:
 
     name: str
     part: Part
-    tensor: torch.Tensor
+    tensor: torch.Tensor | LazyTensor
 
 
 Record = dict[str, Any]
@@ -65,7 +65,9 @@ def write_rank(folder: str | os.PathLike[str], rank: int, pieces: Iterable[Piece
                 f"but its part has shape {piece.part.local_shape}."
             )
         key = f"{piece.name}#{len(tensors)}" if piece.name in tensors else piece.name
-        tensors[key] = InMemory(piece.tensor)
+        tensors[key] = (
+            piece.tensor if isinstance(piece.tensor, LazyTensor) else InMemory(piece.tensor)
+        )
         spans = [[[span.start, span.stop] for span in spans] for spans in piece.part.spans]
         entries[key] = {"name": piece.name, "shape": list(piece.part.shape), "spans": spans}
     header, ordered = safetensors.arranged(tensors)

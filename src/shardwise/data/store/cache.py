@@ -1,6 +1,5 @@
 """Where tokenized data is kept, so that it is built once and never seen half built."""
 
-import os
 import shutil
 import sys
 from collections.abc import Callable
@@ -10,13 +9,11 @@ from filelock import FileLock, Timeout
 
 from shardwise.data.store.dataset import Dataset
 from shardwise.errors import UsageError
-from shardwise.paths import expanded
+from shardwise.paths import cache_folder
 
 
 def default_cache_dir() -> Path:
-    if chosen := os.environ.get("SHARDWISE_CACHE"):
-        return expanded(chosen) / "data"
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "shardwise" / "data"
+    return cache_folder() / "data"
 
 
 def load_or_build(folder: Path, build: Callable[[Path], None]) -> Dataset:

@@ -20,6 +20,7 @@ from shardwise.rules.factors import (
     whole_along,
 )
 from shardwise.rules.ops import lookup
+from shardwise.rules.ops.lookup import no_elements
 from shardwise.rules.registry import Op, declares
 
 
@@ -76,6 +77,33 @@ def _group_norm(op: Op, input: Tensor, num_groups: int, *args: Any, **kwargs: An
     return Declaration({input: dims}, [dims])
 
 
+@declares(functional.batch_norm)
+def _batch_norm(
+    op: Op,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Declaration | None:
+    if input.ndim < 2 or (training and running_mean is not None):
+        return None
+    dims = whole_along(input.shape, [0, *range(2, input.ndim)] if training else [])
+    per_channel = (running_mean, running_var, weight, bias)
+
+    def normalize(here: Site) -> Tensor:
+        x, (mean, variance, scale, shift) = here(input), map(here, per_channel)
+        if not x.numel():
+            return no_elements(x.shape, [x, scale, shift])
+        return op(x, mean, variance, scale, shift, training, momentum, eps)
+
+    operands = {input: dims, **dict.fromkeys(per_channel, dims[1:2])}
+    return Declaration(operands, [dims], local=normalize)
+
+
 @declares(functional.scaled_dot_product_attention)
 def _attention(
     op: Op,
@@ -125,9 +153,8 @@ def _attention(
 
 
 def _no_attention(shape: Sequence[int], operands: Sequence[Tensor]) -> Tensor:
-    """An empty result that still depends on every operand, so that all ranks run one backward."""
     query = operands[0]
     dtype, device = query.dtype, query.device.type
     if device != "meta" and torch.is_autocast_enabled(device) and dtype != torch.float64:
         dtype = torch.get_autocast_dtype(device)
-    return sum((x.sum() for x in operands), query.new_empty(shape)).to(dtype)
+    return no_elements(shape, operands).to(dtype)

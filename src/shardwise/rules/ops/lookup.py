@@ -36,3 +36,9 @@ def at_least_one(x: Tensor, dim: int, value: float = 0) -> Tensor:
     if x.shape[dim]:
         return x
     return torch.cat([x, x.new_full([*x.shape[:dim], 1, *x.shape[dim + 1 :]], value)], dim)
+
+
+def no_elements(shape: Sequence[int], operands: Sequence[Tensor | None]) -> Tensor:
+    """An empty result that still depends on every operand, so that all ranks run one backward."""
+    tensors = [x for x in operands if x is not None]
+    return sum((x.sum() for x in tensors), tensors[0].new_empty(shape))

@@ -213,7 +213,7 @@ def _histogram(
 
 
 @declares(
-    "allclose equal is_nonzero item numpy tolist",
+    "allclose equal is_nonzero item numpy tolist _is_all_true _is_any_true",
     "argwhere bincount masked_select nonzero unique unique_consecutive",
     Tensor.__array__,
     Tensor.__bool__,

@@ -1,6 +1,7 @@
 """A run from its options to its exit status, on our own processes or on torchrun's."""
 
 import contextlib
+import dataclasses
 import functools
 import importlib.util
 import os
@@ -24,13 +25,13 @@ from shardwise.train.job.launch import describe_failure, join_group, launch, war
 from shardwise.train.job.loop import Ending, Outcome, train_rank
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.job.picture import draw
-from shardwise.train.job.run import Run, check_required, choose_device, prepare_run
+from shardwise.train.job.run import Run, check_positions, check_required, choose_device, prepare_run
 from shardwise.train.job.saving import check_unchanged, newest_state
-from shardwise.train.job.source import open_source
+from shardwise.train.job.source import load_config, open_source
 from shardwise.train.job.stopping import RUN_AGAIN, handling_stop_signals
 from shardwise.train.job.summary import summarize
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
+from shardwise.train.trial import tried_spec
 
 
 def train(options: TrainOptions, data_options: DataOptions) -> int:
@@ -62,9 +63,13 @@ def _prepared(options: TrainOptions, data_options: DataOptions) -> Iterator[Run]
     """Only reads the run's folder, so a refusal leaves no trace."""
     assert options.out is not None
     folder, world_size = RunFolder(expanded(options.out).absolute()), _torchrun_world_size()
+    # The trial needs only the configuration, so a refusal comes before any weights are fetched.
+    spec = tried_spec(load_config(options.model), options, data_options.seq_len, world_size)
+    check_positions(spec)
+    if spec.paths.packing == "off":
+        data_options = dataclasses.replace(data_options, pack=False)
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
         source = open_source(options, data_options, Path(scratch))
-        spec = TrainSpec.of(source.config, options, data_options.seq_len, world_size)
         source.check_fits(spec.meta_model())
         ranks = spec.dims.mesh.size
         local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else ranks

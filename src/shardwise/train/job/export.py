@@ -24,7 +24,7 @@ def export(run: Run) -> None:
         folder.mark_finished(None)
         if lora:
             with atomic_folder(folder.adapter, force=True) as draft:
-                write_adapter(draft, open_training(last), lora, run.source.name)
+                write_adapter(draft, open_training(last), run.spec, run.source.name)
         report = convert_checkpoint(last, folder.model, to="hf", dtype=DTYPES[dtype], force=True)
         folder.mark_finished(export_record(run))
     if (report.update_rounding or 0.0) > _MOST_ROUNDING:

@@ -28,7 +28,6 @@ import torch.distributed as dist
 from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
 
 from shardwise.errors import UsageError
-from shardwise.families import FAMILIES
 from shardwise.train.faults import RunFailed
 from shardwise.train.job.stopping import STOP_SIGNALS, handling_stop_signals
 
@@ -39,7 +38,9 @@ PRELOADED = [
     "shardwise.train.job.loop",
     "torch.distributed.fsdp",
     "transformers.models.auto.modeling_auto",
-    *(f"transformers.models.{name}.modeling_{name}" for name in FAMILIES),
+    "transformers.modeling_utils",
+    "transformers.modeling_layers",
+    "transformers.generation.utils",
 ]
 # A killed rank's exit is seen a moment after its peers report their broken connections.
 _SETTLE_SECONDS = 0.5

@@ -9,10 +9,15 @@ from safetensors.torch import save
 
 from shardwise.checkpoint import StoredTraining
 from shardwise.layout import Part
-from shardwise.train.lora import Lora, factor_names
+from shardwise.model.experts import factor_names
+from shardwise.model.patterns import matches
+from shardwise.train.lora import Lora
+from shardwise.train.spec import TrainSpec
 
 
-def write_adapter(folder: Path, stored: StoredTraining, lora: Lora, base_name: str) -> None:
+def write_adapter(folder: Path, stored: StoredTraining, spec: TrainSpec, base_name: str) -> None:
+    lora = spec.lora
+    assert lora
     by_module = collections.defaultdict(list)
     for weight in lora.targets:
         by_module[weight.rpartition(".")[0]].append(weight)
@@ -27,7 +32,8 @@ def write_adapter(folder: Path, stored: StoredTraining, lora: Lora, base_name: s
             prefix = f"base_model.model.{module}{'.base_layer' * depth}"
             tensors[f"{prefix}.lora_A.weight"] = a.contiguous()
             tensors[f"{prefix}.lora_B.weight"] = b.contiguous()
-    projections = set(lora.targets.values())
+    modules, parameters = _target_names(spec, lora)
+    is_transposed = any(p.is_transposed and p.block != "experts" for p in lora.targets.values())
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -37,11 +43,28 @@ def write_adapter(folder: Path, stored: StoredTraining, lora: Lora, base_name: s
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted(p.path for p in projections if p.block != "experts"),
-        "target_parameters": sorted(p.path for p in projections if p.block == "experts") or None,
+        "fan_in_fan_out": is_transposed,
+        "target_modules": modules,
+        "target_parameters": parameters or None,
     }
     (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _target_names(spec: TrainSpec, lora: Lora) -> tuple[list[str], list[str]]:
+    """PEFT matches the ends of names. Where those would reach further, as into a tower, all of it."""
+    names = [name for name, _ in spec.meta_model().named_parameters(remove_duplicate=False)]
+    others = [name.removesuffix(".weight") for name in names if name not in lora.targets]
+    paths = {projection.path for projection in lora.targets.values()}
+    ambiguous = {path for path in paths if any(matches(name, path) for name in others)}
+    modules, parameters = set(), set()
+    for name, projection in lora.targets.items():
+        is_experts = projection.block == "experts"
+        whole = name if is_experts else name.removesuffix(".weight")
+        (parameters if is_experts else modules).add(
+            whole if projection.path in ambiguous else projection.path
+        )
+    return sorted(modules), sorted(parameters)
 
 
 def _read(stored: StoredTraining, name: str) -> torch.Tensor:

@@ -11,12 +11,15 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import Adapter
+from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.data import DataOptions, Dataset, load_tokenizer, prepare
 from shardwise.errors import UsageError
+from shardwise.model.configs import setting
+from shardwise.model.experts import factor_names
 from shardwise.paths import expanded
+from shardwise.train.initial import initial_tensors
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.source import Source
-from shardwise.train.lora import factor_names
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
 
@@ -46,7 +49,13 @@ class Run:
         if lora is None:
             return None
         factors = {name: factor_names(name) for name in lora.targets}
-        return Adapter(None if weights is None else str(weights), lora.scale, factors)
+        transposed = tuple(name for name, its in lora.targets.items() if its.is_transposed)
+        return Adapter(None if weights is None else str(weights), lora.scale, factors, transposed)
+
+    @functools.cached_property
+    def initial(self) -> dict[str, LazyTensor]:
+        """For the ranks alone to ask: it holds open files, so it cannot be sent to them."""
+        return initial_tensors(self.spec, self.source.weights)
 
     def settings(self) -> dict[str, Any]:
         """What the trajectory depends on, by option name. A resume must find the same."""
@@ -69,6 +78,23 @@ def check_required(options: TrainOptions) -> None:
                 raise UsageError(f"{flag} {path} does not exist. Give a file or a folder.")
     if options.tensorboard and not importlib.util.find_spec("tensorboard"):
         raise UsageError("--tensorboard needs TensorBoard. Install the `tensorboard` extra.")
+
+
+def check_positions(spec: TrainSpec) -> None:
+    """A table of learned positions has no rows past its end."""
+    most = setting(spec.config, ["max_position_embeddings", "max_target_positions"])
+    tables = (
+        s for n, s in spec.shapes.items() if spec.structure.layer_of(n) is None and len(s) == 2
+    )
+    # Some tables start with a row or two for padding.
+    is_learned = any(
+        0 <= rows - most <= 2 and rows != spec.sizes.vocabulary != width for rows, width in tables
+    )
+    if 0 < most < spec.seq_len and is_learned:
+        raise UsageError(
+            f"--seq-len {spec.seq_len} is past the {most} positions that this model has learned "
+            f"embeddings for. Use --seq-len {most} or less."
+        )
 
 
 def choose_device(options: TrainOptions, local_ranks: int) -> str:

@@ -20,10 +20,11 @@ from shardwise.checkpoint import (
     write_rank,
 )
 from shardwise.errors import UsageError
+from shardwise.layout import Part
 from shardwise.parallel.state import LocalShard
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
-from shardwise.train.initial import fill_initial
+from shardwise.train.initial import fill_parameters, load_buffers
 from shardwise.train.job.display import warn
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.run import Run
@@ -79,11 +80,13 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
     """The checkpoint gets its name only when it is whole, and only then are older ones removed."""
     folder, mesh = run.folder, trainer.mesh
     # A loss shows a ruined update only one step later, when good checkpoints would be gone.
-    if trainer.highest(int(not all(_is_finite(piece.tensor) for piece in _pieces(run, trainer)))):
+    pieces = list(_pieces(run, trainer))
+    if trainer.highest(int(not all(_is_finite(piece.tensor) for piece in pieces))):
         raise RunFailed(
             f"Step {step} left weights or moments that are not finite, so nothing was saved. A "
             "lower --lr may help; pass it with --allow-changes to go on from the last checkpoint."
         )
+    pieces += _untrained(run, trainer)
     state = {"step": step, "date": run.date, "settings": run.settings()}
 
     def publish() -> None:
@@ -95,7 +98,7 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
     with writing(f"the checkpoint of step {step}", folder.checkpoints), ExitStack() as staging:
         target = folder.checkpoint(step)
         draft = on_first_rank(mesh, lambda: staging.enter_context(atomic_folder(target)))
-        records = together(mesh, lambda: write_rank(draft, trainer.rank, _pieces(run, trainer)))
+        records = together(mesh, lambda: write_rank(draft, trainer.rank, pieces))
         on_first_rank(mesh, publish)
 
 
@@ -103,8 +106,9 @@ def restore(run: Run, trainer: Trainer) -> int:
     """Fills the weights and the optimizer, and returns the number of steps already done."""
     stored = _newest_whole(run.folder, trainer)
     _checksum_base(run, trainer, stored)
+    load_buffers(trainer.stage, run.initial)
     if stored is None:
-        fill_initial(run.source.weights, trainer, trainer.local_shards)
+        fill_parameters(trainer.local_shards, run.initial)
         return 0
     check_unchanged(run, stored.state)
     together(trainer.mesh, lambda: _read_mine(run, trainer, stored))
@@ -128,7 +132,7 @@ def _checksum_base(run: Run, trainer: Trainer, stored: StoredTraining | None) ->
             warn(f"Going on although {change}.")
 
 
-def _is_finite(tensor: torch.Tensor) -> bool:
+def _is_finite(tensor: Any) -> bool:
     return bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
@@ -137,8 +141,22 @@ def _moment_name(kind: str, parameter: str) -> str:
 
 
 def _is_stored(run: Run, held: LocalShard) -> bool:
-    """Frozen weights stay in their source, if they have one."""
-    return held.parameter.requires_grad or run.source.weights is None
+    return held.parameter.requires_grad or not _leans_on_source(run)
+
+
+def _leans_on_source(run: Run) -> bool:
+    """With LoRA, what is frozen stays in its source, if it has one."""
+    return run.adapter is not None and run.adapter.base is not None
+
+
+def _untrained(run: Run, trainer: Trainer) -> list[Piece]:
+    """This rank's share of the buffers, towers and draft heads, copied from where they came."""
+    factors = (
+        {name for pair in run.adapter.factors.values() for name in pair} if run.adapter else ()
+    )
+    names = sorted(run.initial.keys() - {*run.spec.shapes, *factors})
+    mine = [] if _leans_on_source(run) else names[trainer.rank :: trainer.mesh.size]
+    return [Piece(name, Part.whole(run.initial[name].shape), run.initial[name]) for name in mine]
 
 
 def _pieces(run: Run, trainer: Trainer) -> Iterator[Piece]:
@@ -183,9 +201,7 @@ def _verify(path: Path, rank: int, world_size: int) -> None:
 
 
 def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining) -> None:
-    fill_initial(
-        run.source.weights, trainer, [h for h in trainer.local_shards if not _is_stored(run, h)]
-    )
+    fill_parameters([h for h in trainer.local_shards if not _is_stored(run, h)], run.initial)
     wanted = [
         (held.name, held, held.local) for held in trainer.local_shards if _is_stored(run, held)
     ]

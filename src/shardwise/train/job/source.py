@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -11,13 +12,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import nn
 
+from shardwise import compat
 from shardwise.checkpoint import StoredModel, open_model, sources
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.settings import read_json
 from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer
 from shardwise.errors import UsageError
-from shardwise.families import family_of
 from shardwise.layout import Part
+from shardwise.model.configs import make_config, model_class
+from shardwise.model.structure import aliases
 from shardwise.paths import expanded
 from shardwise.train.options import TrainOptions
 
@@ -45,7 +48,6 @@ _SAMPLED_ELEMENTS = 256
 @dataclass(frozen=True)
 class Source:
     name: str
-    config: "PreTrainedConfig"
     weights: Path | None
     """None for fresh weights."""
     shapes: Mapping[str, tuple[int, ...]]
@@ -55,15 +57,28 @@ class Source:
     """Tells models apart by configuration and a sample of each tensor, wherever they lie."""
 
     def check_fits(self, model: nn.Module) -> None:
-        """Every stored tensor must be trained on, and every parameter be stored."""
-        expected = {name: tuple(p.shape) for name, p in model.named_parameters()}
-        for name in sorted(expected.keys() | self.shapes.keys()) if self.weights else ():
+        """All of the model must be stored, and nothing else but what transformers too leaves out."""
+        tied, ignorable = aliases(model), compat.ignorable_patterns(model)
+        expected = {n: tuple(x.shape) for n, x in model.state_dict().items() if n not in tied}
+        stored = (n for n in self.shapes if not any(re.search(each, n) for each in ignorable))
+        for name in sorted({*expected, *stored}) if self.weights else ():
             if self.shapes.get(name) != expected.get(name):
                 raise UsageError(
                     f"{self.name} does not fit its own config.json: {name} is stored as "
                     f"{self.shapes.get(name, 'nothing')}, and should be "
                     f"{expected.get(name, 'absent')}."
                 )
+
+
+def load_config(model: str | None) -> "PreTrainedConfig":
+    """Of a hub name, only config.json is fetched."""
+    if not model:
+        raise UsageError("--model is missing. Give a hub name, a checkpoint or a config.json.")
+    path = sources.locate(model, only=[_CONFIG])
+    file = path / _CONFIG if path.is_dir() else path
+    if file.is_file() and file.suffix.lower() == ".json":
+        return make_config(read_json(Extent.of(file)), model)
+    return make_config(open_model(path).config, model)
 
 
 def open_source(options: TrainOptions, data_options: DataOptions, scratch: Path) -> Source:
@@ -75,28 +90,15 @@ def open_source(options: TrainOptions, data_options: DataOptions, scratch: Path)
         values = read_json(Extent.of(config_file))
         config = make_config(values, str(config_file))
         _write_fresh_assets(assets, config, config_file.parent, options, data_options)
-        return Source(name, config, None, {}, assets, _fingerprint(values, None))
+        return Source(name, None, {}, assets, _fingerprint(values, None))
     stored = open_model(path)
-    config = make_config(stored.config, options.model)
     stored.write_assets(assets)
     if not options.tokenizer and not _has_tokenizer(assets):
         raise UsageError(f"{options.model} has no tokenizer. Name one with --tokenizer.")
     if options.tokenizer or data_options.chat_template:
         _replace_tokenizer(assets, options.tokenizer or assets, data_options)
     fingerprint = _fingerprint(stored.config, stored)
-    return Source(name, config, Path(stored.path).resolve(), stored.shapes, assets, fingerprint)
-
-
-def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
-    from transformers import AutoConfig
-
-    family_of(values)
-    if values.get("quantization_config"):
-        raise UsageError(f"{label} is quantized. Train the model's unquantized release.")
-    try:
-        return AutoConfig.for_model(**values)
-    except Exception as error:  # Its validators raise classes of their own.
-        raise UsageError(f"transformers refuses the configuration of {label}: {error}") from None
+    return Source(name, Path(stored.path).resolve(), stored.shapes, assets, fingerprint)
 
 
 def _config_alone(path: Path) -> Path | None:
@@ -128,15 +130,14 @@ def _write_fresh_assets(
     options: TrainOptions,
     data_options: DataOptions,
 ) -> None:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, GenerationConfig
+    from transformers import GenerationConfig
 
     place = options.tokenizer or (beside if _has_tokenizer(beside) else None)
     if place is None:
         place = assets.with_name("bytes")
         byte_tokenizer().save_pretrained(place)
     _replace_tokenizer(assets, place, data_options)
-    model_class: Any = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    config.architectures = [model_class.__name__]
+    config.architectures = [model_class(config).__name__]
     config.save_pretrained(assets)
     if (own := beside / "generation_config.json").is_file():
         shutil.copyfile(own, assets / own.name)
@@ -149,10 +150,10 @@ def _write_fresh_assets(
 def _fingerprint(config: Mapping[str, Any], stored: StoredModel | None) -> str:
     settings = {key: value for key, value in config.items() if key not in _OF_NO_EFFECT}
     digest = hashlib.sha256(json.dumps(settings, sort_keys=True).encode())
-    for name, (*rows, columns) in sorted(stored.shapes.items()) if stored else ():
+    for name, shape in sorted(stored.shapes.items()) if stored else ():
         assert stored
-        spans = [*([range(n // 2, n // 2 + 1)] for n in rows), [range(columns)[:_SAMPLED_ELEMENTS]]]
-        part = Part.of((*rows, columns), spans)
+        middles = ([range(n)[n // 2 : n // 2 + 1]] for n in shape[:-1])
+        part = Part.of(shape, [*middles, *([range(n)[:_SAMPLED_ELEMENTS]] for n in shape[-1:])])
         sample = torch.empty(part.local_shape)
         stored.read_part(name, part, sample)
         digest.update(sample.numpy().tobytes())

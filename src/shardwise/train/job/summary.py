@@ -1,12 +1,16 @@
 """What a run says of itself before it starts."""
 
 import collections
+from collections.abc import Iterator
 
+from shardwise.model.configs import random_settings, setting
+from shardwise.model.experts import is_own_experts
+from shardwise.model.structure import within
 from shardwise.train.job.display import say, warn
 from shardwise.train.job.run import Run
 from shardwise.train.spec import TrainSpec
 
-_RANDOM_IN_TRAINING = ("attention_dropout", "resid_pdrop", "embd_pdrop", "router_jitter_noise")
+_NOTABLE_SHARE = 0.01
 
 
 def summarize(run: Run) -> None:
@@ -15,7 +19,7 @@ def summarize(run: Run) -> None:
     epochs = run.steps * options.batch / len(run.dataset)
     say(str(run.dataset.report))
     lines = {
-        "model": f"{options.model} ({spec.family.model_type}, {weights})",
+        "model": f"{options.model} ({spec.config.model_type}, {weights})",
         "trains": _what_trains(spec),
         "layout": f"{dims} on {run.device_type} in {options.dtype}, "
         f"{dims.micro_batches} x {dims.micro_batch} rows a rank",
@@ -24,17 +28,36 @@ def summarize(run: Run) -> None:
     }
     for name, text in lines.items():
         say(f"{name:<9} {text}")
+    for note in (*spec.findings.notes, *_notes(spec)):
+        say(f"note      {note}")
     for note in run.eval_dataset.report.notes() if run.eval_dataset else ():
         say(f"held out  {note}")
-    for key in _RANDOM_IN_TRAINING:
-        if value := getattr(spec.config, key, None):
-            warn(f"The model's {key}={value} is turned off: its draws would depend on the layout.")
-    if spec.seq_len > (positions := spec.config.max_position_embeddings):
+    for key, value in random_settings(spec.config).items():
+        warn(f"The model's {key}={value} is turned off: its draws would depend on the layout.")
+    if 0 < (positions := setting(spec.config, ["max_position_embeddings"])) < spec.seq_len:
         warn(f"--seq-len {spec.seq_len} is past the model's {positions} positions.")
 
 
+def _notes(spec: TrainSpec) -> Iterator[str]:
+    structure, sizes = spec.structure, {name: shape.numel() for name, shape in spec.shapes.items()}
+    if structure.towers:
+        yield f"Only the text model trains. The export keeps {', '.join(structure.towers)} unchanged."
+    unused = set(spec.survey.unused)
+    if idle := sum(size for name, size in sizes.items() if structure.key(name) in unused):
+        yield f"{idle:,} parameters get no gradient from text, and stay as they are."
+    if spec.dims.tp > 1:
+        whole = (n for n in sizes if n not in spec.table and not within(n, spec.experts))
+        share = sum(map(sizes.__getitem__, whole)) / sum(sizes.values())
+        if share >= _NOTABLE_SHARE:
+            yield f"{share:.0%} of the parameters are not split by --tp, so each rank holds them whole."
+    if own := [type(m).__name__ for m in spec.meta_model().modules() if is_own_experts(m)]:
+        yield f"{own[0]} is outside transformers' experts registry, so its own, slower code runs."
+    if spec.router_loss and (own or (spec.routed_layers and not spec.survey.routers)):
+        yield "The routers give no logits that Shardwise can read, so there is no balance loss."
+
+
 def _what_trains(spec: TrainSpec) -> str:
-    shapes = {name: p.shape for name, p in spec.meta_model().named_parameters()}
+    shapes = spec.shapes
     total = sum(shape.numel() for shape in shapes.values())
     if not (lora := spec.lora):
         return f"all {total:,} parameters"

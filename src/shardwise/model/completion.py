@@ -12,11 +12,12 @@ from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise.errors import UsageError, did_you_mean
-from shardwise.families import lookup, matches
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Segment, Shard
-from shardwise.parallel.state import mesh_of
+from shardwise.model.meta import AssumedValues
+from shardwise.model.patterns import lookup, matches
 from shardwise.rules import Rule, cuts, find_rule, operands_of
 from shardwise.rules.registry import map_tensors
+from shardwise.tensor.attachment import mesh_of
 
 Mark = Placement | Sequence[Placement]
 _DATA_AXIS = "dp"
@@ -42,21 +43,29 @@ def complete_table(
     if mesh_of(module) is not None:
         raise UsageError("This model is already parallel. Complete its table before parallelize.")
     args = (args,) if isinstance(args, Tensor) else tuple(args)
-    graph = _Graph(module, args, dict(kwargs or {}))
+    buffers = dict(module.named_buffers())
+    args, kwargs, buffers = map_tensors(
+        lambda x: x.detach().clone(), (args, dict(kwargs or {}), buffers)
+    )
+    gpus = {p.device for p in module.parameters() if p.is_cuda}
+    with torch.no_grad(), torch.random.fork_rng(gpus), AssumedValues(), Graph(module) as graph:
+        result = torch.func.functional_call(module, buffers, args, kwargs)
+    named = (*enumerate(args), *(kwargs or {}).items())
+    operands = {key: graph.value(x) for key, x in named if isinstance(x, Tensor)}
+    results = dict(enumerate(map(graph.value, operands_of([result], {}))))
     # Weights go first, as at run time: a mark on an activation fills only what they leave open.
     for marks in (
         _parameter_marks(graph, parameters or {}, mesh),
-        [*_marks("input", graph.inputs, inputs), *_marks("output", graph.outputs, outputs)],
+        [*_marks("input", operands, inputs), *_marks("output", results, outputs)],
     ):
         for label, value, mark in marks:
             value.fix(_checked(label, value, mark, mesh), mesh)
-        while sum(call.propagate(mesh) for call in (*graph.calls, *reversed(graph.calls))):
-            pass
+        graph.propagate(mesh)
     return {name: value.placements(mesh) for name, value in graph.parameters.items()}
 
 
 @dataclass(eq=False)
-class _Value:
+class Value:
     """What is known of one tensor. Knowledge only grows, so propagation ends."""
 
     shape: tuple[int, ...]
@@ -101,10 +110,10 @@ class _Value:
 
 
 @dataclass(frozen=True)
-class _Call:
+class Call:
     rule: Rule
-    operands: list[_Value]
-    results: list[_Value]
+    operands: list[Value]
+    results: list[Value]
 
     def propagate(self, mesh: Mesh) -> bool:
         """Forward and between the operands, then in reverse. True if anything was learnt."""
@@ -131,7 +140,7 @@ class _Call:
 
 
 def _teach(
-    values: list[_Value], inferred: list[list[Placement]], mesh: Mesh, pending: Placement | None
+    values: list[Value], inferred: list[list[Placement]], mesh: Mesh, pending: Placement | None
 ) -> list[bool]:
     return [v.learn(each, mesh, pending) for v, each in zip(values, inferred, strict=True)]
 
@@ -144,30 +153,33 @@ def _joined(first: cuts.Segments, second: cuts.Segments) -> cuts.Segments:
     return tuple(Segment(a.size, math.lcm(a.unit, b.unit)) for (a,), (b,) in pieces)
 
 
-class _Graph(TorchFunctionMode):
+class Graph(TorchFunctionMode):
     """The calls that have a rule, in one run of a module. Any other call stops propagation."""
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
-        self.calls: list[_Call] = []
+        self.calls: list[Call] = []
         self._values = WeakTensorKeyDictionary()
         self.parameters = {
-            name: self._value(parameter)
+            name: self.value(parameter)
             for name, parameter in module.named_parameters(remove_duplicate=False)
         }
         for value in self.parameters.values():
             value.is_parameter = True
-        buffers = dict(module.named_buffers())
-        args, kwargs, buffers = map_tensors(lambda x: x.detach().clone(), (args, kwargs, buffers))
-        self.inputs = {
-            key: self._value(x)
-            for key, x in (*enumerate(args), *kwargs.items())
-            if isinstance(x, Tensor)
-        }
-        gpus = {p.device for p in module.parameters() if p.is_cuda}
-        with torch.no_grad(), torch.random.fork_rng(gpus), self:
-            result = torch.func.functional_call(module, buffers, args, kwargs)
-        self.outputs = dict(enumerate(map(self._value, operands_of([result], {}))))
+
+    def propagate(self, mesh: Mesh) -> None:
+        """To a fixed point. A call is tried again only once one of its tensors has changed."""
+        settled: dict[int, list[dict[int, Placement]]] = {}
+
+        def visit(call: Call) -> bool:
+            known = [dict(value.known) for value in (*call.operands, *call.results)]
+            if settled.get(id(call)) == known:
+                return False
+            settled[id(call)] = known
+            return call.propagate(mesh)
+
+        while sum(map(visit, (*self.calls, *reversed(self.calls)))):
+            pass
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -175,13 +187,13 @@ class _Graph(TorchFunctionMode):
         operands, results = operands_of(args, kwargs), operands_of([result], {})
         rule = _rule_of(func, args, kwargs) if results else None
         if rule and rule.output_shapes == [x.shape for x in results]:
-            values = ([self._value(x) for x in tensors] for tensors in (operands, results))
-            self.calls.append(_Call(rule, *values))
+            values = ([self.value(x) for x in tensors] for tensors in (operands, results))
+            self.calls.append(Call(rule, *values))
         return result
 
-    def _value(self, tensor: Tensor) -> _Value:
+    def value(self, tensor: Tensor) -> Value:
         if tensor not in self._values:
-            self._values[tensor] = _Value(tuple(tensor.shape))
+            self._values[tensor] = Value(tuple(tensor.shape))
         return self._values[tensor]
 
 
@@ -194,8 +206,8 @@ def _rule_of(func: Any, args: Any, kwargs: Any) -> Rule | None:
 
 
 def _parameter_marks(
-    graph: _Graph, marks: Mapping[str, Mark], mesh: Mesh
-) -> list[tuple[str, _Value, Mark]]:
+    graph: Graph, marks: Mapping[str, Mark], mesh: Mesh
+) -> list[tuple[str, Value, Mark]]:
     """The name of a module stands for its weight."""
     names, table = list(graph.parameters), {}
     for pattern, mark in marks.items():
@@ -208,7 +220,7 @@ def _parameter_marks(
         table[found] = mark
     marked = ((name, value, lookup(table, name)) for name, value in graph.parameters.items())
     found_marks = [(name, value, mark) for name, value, mark in marked if mark is not None]
-    first: dict[_Value, tuple[str, tuple[Placement, ...]]] = {}
+    first: dict[Value, tuple[str, tuple[Placement, ...]]] = {}
     for name, value, mark in found_marks:
         placements = _checked(name, value, mark, mesh)
         twin, twin_placements = first.setdefault(value, (name, placements))
@@ -221,8 +233,8 @@ def _parameter_marks(
 
 
 def _marks(
-    kind: str, values: Mapping[Any, _Value], marks: Mapping[Any, Mark] | None
-) -> list[tuple[str, _Value, Mark]]:
+    kind: str, values: Mapping[Any, Value], marks: Mapping[Any, Mark] | None
+) -> list[tuple[str, Value, Mark]]:
     if not isinstance(marks, Mapping | None):
         raise UsageError(f"{kind}s={marks!r} must be a dict, such as {{0: Shard(1)}}.")
     for key in (marks or {}).keys() - values.keys():
@@ -230,7 +242,7 @@ def _marks(
     return [(f"{kind} {key!r}", values[key], mark) for key, mark in (marks or {}).items()]
 
 
-def _checked(label: str, value: _Value, mark: Mark, mesh: Mesh) -> tuple[Placement, ...]:
+def _checked(label: str, value: Value, mark: Mark, mesh: Mesh) -> tuple[Placement, ...]:
     """As in a table, a mark may leave out the axis dp, and may then be a bare placement."""
     listed = list(mark) if isinstance(mark, Sequence) else [mark]
     if _DATA_AXIS in mesh.names and len(listed) == mesh.ndim - 1:

@@ -1,0 +1,1 @@
+"""What a transformers model is made of, found by asking the model and checked against it."""

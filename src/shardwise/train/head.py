@@ -1,0 +1,112 @@
+"""From a model's forward pass to its summed loss, without a whole row's logits.
+
+The head is made to keep its input and to return a probe. What the model then does to the probe
+shows what it does to its logits.
+"""
+
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.errors import UsageError
+from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
+from shardwise.tensor.api import from_local
+from shardwise.tensor.sharded import ShardedTensor
+from shardwise.train.linear import Linear
+from shardwise.train.loss import Logits, chunk_size, summed_cross_entropy
+from shardwise.train.micro_batch import MicroBatch
+
+_TINY, _HUGE = 2.0**-20, 2.0**40
+
+
+@dataclass(frozen=True)
+class _Finish:
+    """What a model does after its head."""
+
+    width: int
+    scale: float
+    cap: float | None
+
+    @staticmethod
+    def of(probe: Tensor, logits: Tensor) -> "_Finish":
+        tiny, huge = logits[0, 0, :2].tolist()
+        scale = tiny / _TINY
+        finish = _Finish(logits.shape[-1], scale, huge if huge < scale * _HUGE / 2 else None)
+        if not torch.allclose(finish(probe), logits.float(), rtol=1e-5, atol=1e-6):
+            raise UsageError("it does more to its logits than to scale and cap them")
+        return finish
+
+    def __call__(self, logits: Tensor) -> Tensor:
+        logits = logits[..., : self.width].float() * self.scale
+        return logits if self.cap is None else torch.tanh(logits / self.cap) * self.cap
+
+
+class Head:
+    def __init__(
+        self, module: Any, mode: str, mesh: Mesh, rank: int, seq_len: int, device: torch.device
+    ) -> None:
+        self._module, self._mode, self._mesh = module, mode, mesh
+        self._chunk = chunk_size(seq_len)
+        self._hidden: Tensor | None = None
+        self._finish: _Finish | None = None
+        if mode == "whole":
+            return
+        if mode == "fused" and type(module) is not Linear:
+            raise UsageError(f"its head is a {type(module).__name__}, not a linear layer")
+        rows = len(module.weight)
+        (ids,) = Layout([rows], mesh, [Shard(0)]).part(rank).spans
+        self._first_id = ids[0].start if ids else 0
+        probe = torch.cat([torch.tensor([_TINY, _HUGE]), 30 * torch.arange(rows - 2).sin()])
+        self._probe = probe.view(1, 1, -1).to("cpu" if device.type == "meta" else device)
+        self._forward, module.forward = module.forward, self._keep
+
+    def _keep(self, hidden: Tensor) -> Tensor:
+        self._hidden = hidden
+        return self._probe.clone()
+
+    def summed_loss(self, logits: Tensor, batch: MicroBatch) -> Tensor:
+        """`logits` is what the model returned."""
+        if self._mode == "whole":
+            predicting = logits.flatten(0, 1).index_select(0, batch.predicting)
+            return _whole(F.cross_entropy(predicting.float(), batch.targets, reduction="sum"))
+        hidden, self._hidden = self._hidden, None
+        if hidden is None:
+            raise UsageError("it makes its logits without calling its head")
+        finish = self._finish = self._finish or _Finish.of(self._probe, logits)
+        if self._mode == "fused":
+            return self._fused(hidden, batch, finish)
+        predicting = _whole(hidden).flatten(0, 1).index_select(0, batch.predicting)
+        chunks = zip(predicting.split(self._chunk), batch.targets.split(self._chunk), strict=True)
+        loss_of = functools.partial(checkpoint, self._of_chunk, finish, use_reentrant=False)
+        return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
+
+    def _of_chunk(self, finish: _Finish, hidden: Tensor, targets: Tensor) -> Tensor:
+        logits = finish(self._forward(hidden[None])[0])
+        return _whole(F.cross_entropy(logits, targets, reduction="sum"))
+
+    def _fused(self, hidden: Tensor, batch: MicroBatch, finish: _Finish) -> Tensor:
+        if finish.width != self._probe.shape[-1]:
+            raise UsageError("it cuts its vocabulary after the head")
+        if self._mesh.size > 1:
+            hidden = _sharded(hidden, self._mesh).local([Replicate()], grad_placements=[Partial()])
+        weight, bias = (_local(x) for x in (self._module.weight, self._module.bias))
+        predicting = hidden.flatten(0, 1).index_select(0, batch.predicting).to(weight.dtype)
+        logits = Logits(self._mesh, self._first_id, finish.scale, finish.cap, self._chunk)
+        return summed_cross_entropy(predicting, weight, bias, batch.targets, logits)
+
+
+def _sharded(x: Tensor, mesh: Mesh) -> ShardedTensor:
+    return x if isinstance(x, ShardedTensor) else from_local(x, mesh, [Replicate()], x.shape)
+
+
+def _whole(x: Tensor) -> Tensor:
+    return x.full() if isinstance(x, ShardedTensor) else x
+
+
+def _local(x: Any) -> Any:
+    return x.local() if isinstance(x, ShardedTensor) else x
