@@ -16,12 +16,12 @@ from transformers import AutoConfig
 from benchmarks import harness
 from shardwise.checkpoint import open_model
 from shardwise.data import Batch
-from shardwise.train.initial import fill_initial
+from shardwise.train.initial import fill_parameters, initial_tensors
 from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
 from shardwise.train.throughput import peak_memory
 from shardwise.train.trainer import Trainer
+from shardwise.train.trial import tried_spec
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, RANK = 512, 8
@@ -56,8 +56,8 @@ def ours(pipe, **options):
     options = TrainOptions(lora=RANK, batch=1, steps=99, warmup=0, lr=2e-4, **options)
 
     def on_one_rank():
-        trainer = Trainer(TrainSpec.of(config, options, TOKENS), 0, CPU)
-        fill_initial(open_model(MODEL).path, trainer, trainer.local_shards)
+        trainer = Trainer(tried_spec(config, options, TOKENS), 0, CPU)
+        fill_parameters(trainer.local_shards, initial_tensors(trainer.spec, open_model(MODEL).path))
         data = OneRow(TOKENS, config.vocab_size)
         serve(partial(trainer.train_step, data), pipe)
 

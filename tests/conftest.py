@@ -20,7 +20,7 @@ def outside_data():
     """The folder of test data that others wrote."""
     folder = os.environ.get("SHARDWISE_TEST_DATA")
     if not folder:
-        pytest.skip("SHARDWISE_TEST_DATA is not set")
+        pytest.skip("needs test data that others wrote: set SHARDWISE_TEST_DATA to its folder")
     return Path(folder)
 
 

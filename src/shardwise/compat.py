@@ -232,3 +232,15 @@ def _routes(
             target, pattern = rename_source_key(name, [], [], prefix, known)
         routes.append((name, target, pattern))
     return routes
+
+
+def in_custom_forward() -> bool:
+    """Whether the forward method of a custom autograd.Function is running."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def selecting_everything() -> Any:
+    """A context in which a meta mask or `nonzero` selects every element."""
+    from torch.fx.experimental import _config
+
+    return _config.patch(meta_nonzero_assume_all_nonzero=True)  # type: ignore[attr-defined]

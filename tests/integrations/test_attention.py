@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCac
 
 import shardwise as sw
 from shardwise.integrations import attention
+from shardwise.model import facts
 from tests.models import FAMILY_NAMES, tiny_config
 
 SMALL = {"head_dim": 8, "sliding_window": 4}
@@ -77,7 +78,7 @@ def test_logits_weights_and_gradients_match(family, inputs):
     assert_close(*(train_step(model, **INPUTS[inputs]) for model in ours_and_eager(family)))
 
 
-@pytest.mark.parametrize("family", attention.MODELS_THAT_NEED_NO_MASK)
+@pytest.mark.parametrize("family", facts.NEED_NO_MASK)
 def test_no_mask_is_built_for_a_causal_window(family, monkeypatch):
     masks = []
 

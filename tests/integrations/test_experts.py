@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.integrations.moe import use_experts_implementation
 
 import shardwise as sw
-from shardwise.integrations.experts import fused_activation
+from shardwise.model.experts import fused_activation
 from tests.models import tiny_config
 
 COMMON = {

@@ -8,13 +8,16 @@ from pathlib import Path
 from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+from shardwise.data import byte_tokenizer
 from shardwise.errors import UsageError
 from shardwise.model.configs import brief, quietly
+from shardwise.model.reference import random_model
 from shardwise.model.structure import within
 from shardwise.plan.check import rows_of, take_step
 from shardwise.plan.shrink import shrink
 from shardwise.train.comparison import compare, expected_step
 from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
 from shardwise.train.trial import tried_spec
 from tests import pool
 
@@ -30,7 +33,13 @@ LAYOUTS = {
 }
 
 _INDEXER = {"indexer_n_heads": 16, "indexer_kv_heads": 1, "indexer_head_dim": 256}
-_QWEN4_EXP = {**_INDEXER, "indexer_budget": 2048, "indexer_compress_ratio": 4, "ple_layer_ids": [2], "eos_token_id": 2}
+_QWEN4_EXP = {
+    **_INDEXER,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+    "ple_layer_ids": [2],
+    "eos_token_id": 2,
+}
 _LFM2 = {"num_hidden_layers": 4, "layer_types": ["conv", "full_attention"] * 2}
 _ROPE = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [24, 20, 20]}
 _GEMMA4_MOE = {"num_experts": 8, "top_k_experts": 2, "moe_intermediate_size": 704}
@@ -76,12 +85,18 @@ def small_spec(config, **layout):
     return shrink(tried_spec(config, options, 40), keep_counts=False)
 
 
-def wrong_numbers(spec):
-    """What differs from transformers in a step on real processes."""
-    with tempfile.TemporaryDirectory() as folder:
-        expected = expected_step(spec, rows_of(spec), Path(folder))
-        ranks = pool.run(spec.dims.mesh.size, take_step, spec, Path(folder), timeout=120)[0]
-    return compare(ranks, expected).wrong
+class Judge:
+    """Steps on real processes against transformers'. Layouts of one model share its step."""
+
+    def __init__(self, folder):
+        self._folder, self._expected = Path(folder), {}
+
+    def wrong_numbers(self, spec):
+        folder = self._folder / ("lora" if spec.lora else "full")
+        if folder not in self._expected:
+            self._expected[folder] = expected_step(spec, rows_of(spec), folder)
+        ranks = pool.run(spec.dims.mesh.size, take_step, spec, folder, timeout=120)[0]
+        return compare(ranks, self._expected[folder]).wrong
 
 
 @dataclasses.dataclass
@@ -101,28 +116,35 @@ def examine(model_type, layouts=LAYOUTS):
     try:
         config = default_config(model_type)
     except Exception as error:
-        return Row(model_type, f"transformers refuses its own default configuration ({brief(error)})")
+        return Row(
+            model_type, f"transformers refuses its own default configuration ({brief(error)})"
+        )
     try:
         spec = small_spec(config)
     except UsageError as error:
         return Row(model_type, str(error))
     row.notes, row.packs = spec.findings.notes, spec.paths.packing != "off"
-    for name, layout in layouts.items():
-        if "ep" in layout and not spec.structure.experts:
-            continue
-        try:
-            if layout.keys() & {"pp", "lora"}:
-                small = small_spec(config, **layout)
-            else:
-                small = spec.under(dataclasses.replace(spec.options, **{"dp": 1} | layout))
-            if name == "tp":
-                row.split_share = _split_share(small)
-            wrong = wrong_numbers(small)
-            row.results[name] = f"WRONG: {wrong[0]}" if wrong else "yes"
-        except UsageError as error:
-            row.results[name] = f"no: {error}"
-        except Exception as error:
-            row.results[name] = f"WRONG: {type(error).__name__}: {error}"
+    with tempfile.TemporaryDirectory() as folder:
+        judge = Judge(folder)
+        for name, layout in layouts.items():
+            if "ep" in layout and not spec.structure.experts:
+                continue
+            try:
+                options = dataclasses.replace(spec.options, dp=None, stage_layers=())
+                options = dataclasses.replace(options, **layout)
+                if spec.survey.has_custom_function:
+                    options = dataclasses.replace(options, sequence_parallel=False)
+                if options.lora or options.pp > 1:
+                    tried_spec(config, options, spec.seq_len)
+                small = TrainSpec.of(spec.config, spec.findings, options, spec.seq_len)
+                if name == "tp":
+                    row.split_share = _split_share(small)
+                wrong = judge.wrong_numbers(small)
+                row.results[name] = f"WRONG: {wrong[0]}" if wrong else "yes"
+            except UsageError as error:
+                row.results[name] = f"no: {error}"
+            except Exception as error:
+                row.results[name] = f"WRONG: {type(error).__name__}: {error}"
     return row
 
 
@@ -132,3 +154,21 @@ def _split_share(spec):
     experts = spec.experts if spec.sizes.splits_expert_width else ()
     split = (size for name, size in sizes.items() if name in spec.table or within(name, experts))
     return sum(split) / sum(sizes.values())
+
+
+def store_tiny(model_type, folder, dtype=None):
+    """A random checkpoint, written by transformers, with a tokenizer of bytes."""
+
+    def widened(key, value):
+        if isinstance(value, dict):
+            return {inner: widened(str(inner), item) for inner, item in value.items()}
+        if "vocab_size" in key and value == small.sizes.vocabulary:
+            return 272
+        return 271 if "token" in key and value == small.sizes.vocabulary - 1 else value
+
+    small = small_spec(default_config(model_type))
+    with quietly():
+        config = type(small.config).from_dict(widened("", small.config.to_dict()))
+        random_model(config).to(dtype).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return str(folder)

@@ -12,12 +12,12 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise import compat
 from shardwise.plan.replay import replay
-from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
 from shardwise.tensor.comm.transport import record_collectives
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
+from shardwise.train.rows import FullRows
 from shardwise.train.trainer import Trainer
+from shardwise.train.trial import tried_spec
 from tests.models import tiny_config
 from tests.pool import run
 
@@ -44,7 +44,7 @@ class Comparison(NamedTuple):
 def spec_of(family, sizes, seq_len, **options):
     usual = {"steps": 9, "warmup": 0, "lr": 1e-5, "batch": 8, "device": "cpu"}
     options = TrainOptions(**usual | options)
-    return TrainSpec.of(tiny_config(family, **sizes), options, seq_len)
+    return tried_spec(tiny_config(family, **sizes), options, seq_len)
 
 
 def _trainer(spec):
@@ -54,7 +54,7 @@ def _trainer(spec):
         torch.manual_seed(index)
         held.local.normal_(held.local.ndim == 1, 0.05)
     rows, vocabulary = spec.options.batch, spec.sizes.vocabulary
-    return trainer, RandomRows(rows, spec.seq_len, vocabulary, ragged=False)
+    return trainer, FullRows(rows, spec.seq_len, vocabulary, packed=True)
 
 
 class _Wire(TorchDispatchMode):

@@ -1,25 +1,38 @@
-import dataclasses
+import functools
 import json
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
 
 from shardwise import Shard, UsageError
 from shardwise.cli.main import app
-from shardwise.families import FAMILIES, Experts
+from shardwise.model import attention
+from shardwise.model.configs import make_config
+from shardwise.parallel import expert_parallel
+from shardwise.plan import check as rehearsal
+from shardwise.plan.check import take_step
 from shardwise.plan.shrink import shrink
-from shardwise.train.job.source import make_config
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
+from shardwise.train.trial import tried_spec
 from tests.models import FAMILY_NAMES, tiny_config
 from tests.plan.large_models import LARGE_MODELS, write_config
 
 
-class GateApartFromUp(Experts):
+def gate_apart_from_up(spec, folder):
     """The classic mistake: the fused matrix is cut in the middle, so one rank gets every gate."""
+    widths = {"gate_up_proj": Shard(1), "down_proj": Shard(2)}
+    with mock.patch.object(expert_parallel, "width_placements", lambda _: widths):
+        return take_step(spec, folder)
 
-    def width_table(self, sizes):
-        return {self.gate_up: Shard(1), self.down: Shard(2)}
+
+def wrong_on_every_layout(spec, folder):
+    with mock.patch.object(attention, "_in_blocks", lambda attend, q, k, v, *_: attend(q, k, v, 3)):
+        return take_step(spec, folder)
+
+
+def each_step(step, folder, specs):
+    return [step(spec, folder) for spec in specs]
 
 
 def check(model, flags):
@@ -29,7 +42,7 @@ def check(model, flags):
 
 
 def shrunken(values, **options):
-    return shrink(TrainSpec.of(make_config(values, "test"), TrainOptions(**options), 4096))
+    return shrink(tried_spec(make_config(values, "test"), TrainOptions(**options), 4096))
 
 
 def test_a_sound_layout_passes(tmp_path):
@@ -40,11 +53,18 @@ def test_a_sound_layout_passes(tmp_path):
 
 
 def test_a_planted_wrong_layout_is_caught(tmp_path, monkeypatch):
-    wrong = dataclasses.replace(FAMILIES["mixtral"], experts=GateApartFromUp())
-    monkeypatch.setitem(FAMILIES, "mixtral", wrong)
+    monkeypatch.setattr(rehearsal, "_each_step", functools.partial(each_step, gate_apart_from_up))
     result = check(write_config(tmp_path, "Mixtral-8x7B"), "--tp 2")
     assert result.exit_code == 1
     assert "FAILED" in result.output and "mlp.experts" in result.output
+
+
+def test_a_fault_that_one_process_shares_is_caught_by_transformers(monkeypatch):
+    monkeypatch.setattr(
+        rehearsal, "_each_step", functools.partial(each_step, wrong_on_every_layout)
+    )
+    verdicts = rehearsal.rehearse(shrunken(tiny_config("mixtral").to_dict(), dp=2))
+    assert verdicts["transformers"].wrong and not verdicts["one process"].wrong
 
 
 @pytest.mark.exhaustive

@@ -7,13 +7,13 @@ from typer.testing import CliRunner
 
 from shardwise import UsageError
 from shardwise.cli.main import app
-from shardwise.plan.configs import load_config
 from shardwise.plan.machine import Machine
 from shardwise.plan.search import Planner, Request, _variants
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.job import entry
+from shardwise.train.job.source import load_config
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
+from shardwise.train.trial import tried_spec
 from tests.models import tiny_config
 from tests.plan.large_models import DEVICES, write_config
 
@@ -73,7 +73,7 @@ def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch
     assert invoke(shlex.split(best["command"])[1:]).exit_code == 0
     ((options, data_options),) = runs
     assert (options.lr, options.data, options.recompute) == (0.01, ("a.jsonl", "b.jsonl"), True)
-    dims = TrainSpec.of(load_config(options.model), options, data_options.seq_len).dims
+    dims = tried_spec(load_config(options.model), options, data_options.seq_len).dims
     for name in ("dp", "tp", "pp", "ep", "micro_batch", "micro_batches"):
         assert getattr(dims, name) == best[name]
 

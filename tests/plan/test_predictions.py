@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 import torch
 
+from shardwise.model import attention
 from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
-from shardwise.plan.rows import RandomRows
 from shardwise.plan.trace import Tracer
-from shardwise.train import attention
+from shardwise.train.rows import FullRows
 from tests.plan.real_runs import compare, spec_of, watch_steps
 from tests.pool import run
 
@@ -88,7 +88,7 @@ def _peak_on_packed_rows(spec):
             return real(*args)
 
     with (
-        mock.patch.object(RandomRows, "_documents_of", documents),
+        mock.patch.object(FullRows, "_documents_of", documents),
         mock.patch.object(attention, "_fused", fused),
     ):
         return watch_steps(spec)[0]

@@ -298,6 +298,45 @@ def _layers():
     yield "embedding of one row", F.embedding, ints(1, 3), real(1, 3)
     yield "layer_norm", lambda x, w, b: F.layer_norm(x, [5], w, b), real(3, 5), real(5), real(5)
     yield "rms_norm", lambda x, w: F.rms_norm(x, [5], w), real(2, 3, 5), real(5)
+    yield (
+        "batch_norm",
+        lambda x, w, b: F.batch_norm(x, None, None, w, b, True),
+        real(5, 3),
+        real(3),
+        real(3),
+    )
+    yield "batch_norm_3d", lambda x: F.batch_norm(x, None, None, training=True), real(2, 3, 5)
+    yield (
+        "batch_norm_eval",
+        lambda x, m, w: F.batch_norm(x, m.float(), m + 0.5, w),
+        real(5, 3),
+        ints(3, 3),
+        real(3),
+    )
+    yield "conv1d", lambda x, w: F.conv1d(x, w, stride=2), real(3, 2, 5), real(3, 2, 2)
+    yield "conv1d_grouped", lambda x, w: F.conv1d(x, w, groups=3), real(6, 4), real(3, 2, 2)
+    yield (
+        "conv1d_depthwise",
+        lambda x, w, b: F.conv1d(x, w, b, padding=2, groups=5),
+        *(real(2, 5, 3), real(5, 1, 3), real(5)),
+    )
+    yield (
+        "solve_triangular",
+        lambda a, b: torch.linalg.solve_triangular(a, b, upper=False, unitriangular=True),
+        *(real(3, 3, 3), real(2, 3, 3, 2)),
+    )
+    yield "searchsorted", torch.searchsorted, fixed([[0, 2, 5], [1, 2, 3]]), ints(6, 2, 5)
+    yield (
+        "baddbmm_by_keyword",
+        lambda c, a, b: c.baddbmm(batch2=b, batch1=a, alpha=0.5),
+        *(real(3, 1, 2), real(3, 2, 5), real(3, 5, 2)),
+    )
+    yield "unfold", lambda x: x.unfold(1, 3, 2), real(3, 7, 2)
+    yield (
+        "view_as_complex",
+        lambda x: torch.view_as_real(torch.view_as_complex(x.clone()) * 2j),
+        real(3, 5, 2),
+    )
     yield "group_norm", lambda x, w: F.group_norm(x, 2, w), real(3, 4, 2), real(4)
     yield "attention", lambda q, k, m: attend(q, k, k, m), real(3, 2, 4), real(1, 5, 4), real(2, 5)
     for heads in (1, 3):

@@ -9,14 +9,14 @@ import pytest
 
 from shardwise import UsageError
 from shardwise.cli.train import merged_options
-from shardwise.families import Sizes
+from shardwise.model.structure import Sizes
 from shardwise.train.degrees import arrange
 from shardwise.train.job import entry
 from shardwise.train.optimizer import learning_rate
 from shardwise.train.options import TrainOptions
 from tests.train.common import DENSE, MOE, column
 
-SIZES = Sizes(5, 48, 101, 6, 3, 8, 22, experts=8, expert_width=22, top_k=2)
+SIZES = Sizes(5, 48, 101, 6, 3, experts=8, top_k=2)
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,10 @@ def test_refusals_start_no_process_and_leave_no_folder(shop, monkeypatch, family
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"model_type": "gpt2"}, "'gpt2' is not a supported family"),
+        ({"model_type": "lama"}, "does not know. Did you mean 'llama'"),
+        ({"model_type": "t5"}, "no causal language model of type 't5'"),
+        ({"model_type": "bert", "num_hidden_layers": 2}, "not causal.*is_decoder"),
+        ({"model_type": "gpt2", "n_layer": 2, "n_positions": 32}, "Use --seq-len 32 or less"),
         ({"model_type": "llama", "vocab_size": 100, "num_hidden_layers": 1}, "vocab_size is 100"),
         ({"model_type": "llama", "hidden_size": "wide"}, "hidden_size"),
         ({"model_type": "llama", "quantization_config": {"bits": 4}}, "quantized"),

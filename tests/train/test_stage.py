@@ -6,12 +6,13 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise.data import Batch
+from shardwise.model import attention
 from shardwise.ops import dense
-from shardwise.train import attention
 from shardwise.train.assembly import build_stage
 from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.options import TrainOptions
-from shardwise.train.spec import TrainSpec
+from shardwise.train.spec import FastPaths
+from shardwise.train.trial import tried_spec
 from tests.models import tiny_model
 from tests.train.common import documents_of, mean_loss
 
@@ -19,7 +20,8 @@ CPU = torch.device("cpu")
 
 
 def stage_of(model, seq_len, **options):
-    spec = TrainSpec.of(model.config, TrainOptions(batch=1, router_loss=0, **options), seq_len)
+    spec = tried_spec(model.config, TrainOptions(batch=1, router_loss=0, **options), seq_len)
+    assert spec.paths == FastPaths()
     stage = build_stage(spec, 0, CPU)
     stage.load_state_dict(model.state_dict())
     return stage
@@ -48,7 +50,8 @@ def assert_equals_transformers(stage, model, batch):
 
 def test_changing_one_document_leaves_the_others_logits_unchanged():
     stage, batch, logits = stage_of(tiny_model("mixtral"), 24), row_of([7, 6, 8], padding=3), []
-    stage.model.norm.register_forward_hook(lambda _, __, out: logits.append(stage.lm_head(out)[0]))
+    head = stage.lm_head.weight
+    stage.model.norm.register_forward_hook(lambda _, __, out: logits.append(out[0] @ head.T))
     summed_loss(stage, batch)
     batch.input_ids[0, 7:13] = 5
     summed_loss(stage, batch)

@@ -71,8 +71,8 @@ class Model:
     """Stored tensors that follow from the settings, such as rotary frequencies."""
     extras: Mapping[str, Any] = field(default_factory=dict)
     """What only a rewrite in the same kind of format has a place for."""
-    kept_in_fp32: frozenset[str] = frozenset()
-    """The tensors that a cast leaves alone, as transformers would."""
+    keeps_dtype: frozenset[str] = frozenset()
+    """What a cast leaves alone: what a run did not train, and what transformers keeps in fp32."""
     left_behind: tuple[str, ...] = ()
     notes: tuple[str, ...] = ()
     merged: tuple[Merged, ...] = ()
@@ -127,7 +127,7 @@ class Model:
 
         def casts(name: str, tensor: LazyTensor) -> bool:
             # Megatron keeps the router's bias in fp32 whatever the weights are.
-            is_kept = name.endswith(".expert_bias") or name in self.kept_in_fp32
+            is_kept = name.endswith(".expert_bias") or name in self.keeps_dtype
             return tensor.dtype.is_floating_point and not is_kept
 
         changed = {

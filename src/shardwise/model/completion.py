@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from shardwise import compat
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Segment, Shard
 from shardwise.model.meta import AssumedValues
@@ -159,6 +160,7 @@ class Graph(TorchFunctionMode):
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.calls: list[Call] = []
+        self.in_custom_functions: set[Value] = set()
         self._values = WeakTensorKeyDictionary()
         self.parameters = {
             name: self.value(parameter)
@@ -185,6 +187,8 @@ class Graph(TorchFunctionMode):
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
         operands, results = operands_of(args, kwargs), operands_of([result], {})
+        if compat.in_custom_forward():
+            self.in_custom_functions.update(map(self.value, operands))
         rule = _rule_of(func, args, kwargs) if results else None
         if rule and rule.output_shapes == [x.shape for x in results]:
             values = ([self.value(x) for x in tensors] for tensors in (operands, results))

@@ -87,6 +87,7 @@ SMALL_SIZES = (
     (r".*vocab(_size_base)?|(shape|pronunciation|audio)_vocab_size", 53),
     (r".*rank", 12),
     (r"codebook_size", 16),
+    (r"base_channels", 32),
     (r"(mamba_)?n_?groups|index_num_heads", 2),
 )
 """The most that a key's value may be in a shrunken model. The first pattern that fits decides."""

@@ -1,11 +1,10 @@
 """The judge: plain transformers, with eager attention and experts, on each document alone."""
 
-import copy
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.model.configs import build_model, quietly
@@ -27,9 +26,13 @@ def random_model(config: "PreTrainedConfig", seed: int = 0) -> Any:
         for name, tensor in {id(x): (name, x) for name, x in state.items()}.values():
             if not tensor.is_floating_point():
                 continue
-            if tensor.ndim > 1 and isinstance(tensor, torch.nn.Parameter) and "norm" not in name:
+            is_parameter, is_constant = (
+                isinstance(tensor, nn.Parameter),
+                tensor.unique().numel() < 2,
+            )
+            if is_parameter and tensor.ndim > 1 and "norm" not in name:
                 tensor.normal_(0, max(tensor.shape[1:]) ** -0.5)
-            elif tensor.any():
+            elif tensor.any() and (is_constant or not is_parameter):
                 tensor.mul_(1 + 0.2 * torch.randn_like(tensor))
             else:
                 tensor.normal_(0, 0.2)
@@ -38,11 +41,11 @@ def random_model(config: "PreTrainedConfig", seed: int = 0) -> Any:
 
 @torch.no_grad()
 def rounded_otherwise(model: Any) -> Any:
-    """A copy whose weights are off by about one unit in their last place."""
-    moved, generator = copy.deepcopy(model), torch.Generator().manual_seed(0)
-    for parameter in moved.parameters():
+    """Moves its weights by about one unit in their last place."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in model.parameters():
         parameter.mul_(1 + 1e-7 * torch.randn(parameter.shape, generator=generator))
-    return moved
+    return model
 
 
 def loss_and_gradients(

@@ -89,8 +89,9 @@ def _of_layers(key: str, value: Any, count: int, kept: Sequence[int]) -> Any:
 def _shorten(values: Values) -> None:
     for key, count in list(values.items()):
         if facts.LAYER_COUNT.fullmatch(key) and _is_size(count) and count > 2:
-            lists = (k for k, v in values.items() if isinstance(v, list) and len(v) == count)
-            values |= {key: 2} | {k: values[k][:2] for k in lists if "layer" in k}
+            of_layers = (name for name in values if "layer" in name)
+            values |= {name: _of_layers(name, values[name], count, (0, 1)) for name in of_layers}
+            values[key] = 2
 
 
 def narrowed(
@@ -98,7 +99,9 @@ def narrowed(
 ) -> "PreTrainedConfig":
     """With `degrees`, the counts of attention heads and of experts stay as they are."""
     narrower = _Narrower(config, degrees, head_size)
-    small = _edited(config, narrower.narrow, _Narrower(config, degrees, head_size, is_text=False).narrow)
+    small = _edited(
+        config, narrower.narrow, _Narrower(config, degrees, head_size, is_text=False).narrow
+    )
     for key, value in small.to_dict().items() if small is not text_config(small) else ():
         if re.fullmatch(r".*token_(id|index)", key) and _is_size(value):
             setattr(small, key, narrower.token(value))
@@ -107,7 +110,12 @@ def narrowed(
 
 class _Narrower:
     def __init__(
-        self, config: "PreTrainedConfig", degrees: Degrees | None, head_size: int, *, is_text: bool = True
+        self,
+        config: "PreTrainedConfig",
+        degrees: Degrees | None,
+        head_size: int,
+        *,
+        is_text: bool = True,
     ) -> None:
         self._degrees, self._is_text, self._head_size = degrees, is_text, head_size
         self._heads, self._hidden = setting(config, facts.HEADS), setting(config, facts.HIDDEN_SIZE)
@@ -173,7 +181,9 @@ class _Narrower:
             return 2 * self._new_hidden
         if facts.HEAD_COUNT.fullmatch(key):
             return self._head_count(key, value, siblings)
-        if key in (*facts.HIDDEN_SIZE, "hidden_size_global") or (facts.WIDTH.fullmatch(key) and value == self._hidden):
+        if key in (*facts.HIDDEN_SIZE, "hidden_size_global") or (
+            facts.WIDTH.fullmatch(key) and value in (self._hidden, siblings.get("hidden_size"))
+        ):
             return self._new_hidden
         if facts.WIDTH.fullmatch(key):
             degrees = self._degrees or Degrees(1, 1)

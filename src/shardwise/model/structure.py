@@ -14,7 +14,9 @@ from shardwise.model import facts
 from shardwise.model.configs import setting, text_config
 from shardwise.model.experts import is_experts, width_placements
 
-_POSITION = re.compile(r"idx|index|layer_(id|num)|block_id|source_layer|seed|depth|n(um)?_.*(layers?|blocks)$")
+_POSITION = re.compile(
+    r"idx|index|layer_(id|num)|block_id|source_layer|seed|depth|n(um)?_.*(layers?|blocks)$"
+)
 _INDEX = re.compile(r"\b\d+\b")
 
 
@@ -84,7 +86,9 @@ class Structure:
     def key(self, name: str) -> str:
         """A name that is the same in every layer of a kind, and so in a shrunken model too."""
         index = self.layer_of(name)
-        return name if index is None else f"{self.kinds[index]}.{_INDEX.sub('#', self.in_layer(name))}"
+        return (
+            name if index is None else f"{self.kinds[index]}.{_INDEX.sub('#', self.in_layer(name))}"
+        )
 
     @functools.cached_property
     def _numbers(self) -> dict[str, int]:
@@ -137,7 +141,9 @@ def layer_kinds(model: Any, layers: list[str], *, with_sizes: bool) -> list[str]
         traits = {repr([path.rpartition(".")[0], len(types) == len(layers) and types[index]])}
         traits.add(repr(any(within(name, [path]) for name in tied)))
         for name, module in model.get_submodule(path).named_modules():
-            own: list[Any] = [(n, with_sizes and p.shape) for n, p in module.named_parameters(recurse=False)]
+            own: list[Any] = [
+                (n, with_sizes and p.shape) for n, p in module.named_parameters(recurse=False)
+            ]
             own += _attributes(module, with_sizes)
             # A list inside a layer may be shorter in a shrunken model.
             traits.add(repr([_INDEX.sub("#", name), type(module).__name__, own]))

@@ -1,8 +1,8 @@
 """What one forward and backward pass of transformers' own model shows of its modules."""
 
-import inspect
 import collections
 import functools
+import inspect
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from shardwise import compat
 from shardwise.model.structure import Structure, within
 from shardwise.rules.registry import name_of, operands_of
 
@@ -44,6 +45,8 @@ class Survey:
     """By kind, for layers that return a tuple."""
     crossing: str | None = None
     """What passes between layers besides the hidden states."""
+    has_custom_function: bool = False
+    """Whether it runs an autograd.Function of its own, for which there is no sharding rule."""
 
 
 def is_transposed_linear(module: nn.Module) -> bool:
@@ -82,6 +85,7 @@ class _Watcher(TorchFunctionMode):
         super().__init__()
         self.calls: list[_Call] = []
         self.borrowed: set[nn.Module] = set()
+        self.saw_custom_function = False
         self._running: list[_Call] = []
         self._owners = {m.weight: m for m in model.modules() if is_linear(m)}
         self.hooks = []
@@ -99,6 +103,7 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
+        self.saw_custom_function |= compat.in_custom_forward()
         if isinstance(result, Tensor) and self._running:
             for call in self._running if name_of(func) == "softmax" and result.ndim > 2 else ():
                 call.has_softmax = True
@@ -125,11 +130,8 @@ def take_survey(model: Any, structure: Structure, ids: Tensor) -> Survey:
         for at, call in enumerate(calls)
         if call.path in structure.experts and (router := _router(calls[:at], call, structure))
     }
-    not_linear = {
-        key(call.path)
-        for call in calls
-        if is_linear(call.module) and (call.module in watcher.borrowed or not _is_product(call))
-    }
+    not_linear = {key(c.path) for c in calls if is_linear(c.module) and not _is_product(c)}
+    not_linear |= {key(path) for path, m in model.named_modules() if m in watcher.borrowed}
     crossing = _crossing(model, layers, structure)
     trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
     logits.square().mean().backward()
@@ -148,6 +150,7 @@ def take_survey(model: Any, structure: Structure, ids: Tensor) -> Survey:
             if isinstance(call.output, tuple | list)
         },
         crossing=crossing,
+        has_custom_function=watcher.saw_custom_function,
     )
 
 

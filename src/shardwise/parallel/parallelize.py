@@ -188,8 +188,8 @@ def _own_table(model: nn.Module, mesh: Mesh) -> Table:
     prefix, inner = _transformers_model(model)
     if inner is None:
         raise UsageError(
-            f"{type(model).__name__} is no transformers model, so it has no plan to take placements "
-            'from. Pass them, as in table={"up.weight": Shard(0), "down.weight": Shard(1)}.'
+            f"{type(model).__name__} is no transformers model, so it has no placements of its "
+            'own. Pass them, as in table={"up.weight": Shard(0), "down.weight": Shard(1)}.'
         )
     if len(_model_axes(mesh)) > 1:
         raise UsageError(

@@ -21,7 +21,7 @@ class StageEnd(Exception):
 
 
 def stage_of(name: str, structure: Structure, survey: Survey, stages: Collection[range]) -> int:
-    """Of a parameter. What is outside the layers goes to the first stage, or after them the last."""
+    """Of a parameter. Outside the layers it is the first stage's, or after them the last's."""
     if (layer := structure.layer_of(name)) is not None:
         return next(stage for stage, layers in enumerate(stages) if layer in layers)
     return len(stages) - 1 if within(name, survey.after_layers) else 0

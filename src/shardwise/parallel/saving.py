@@ -82,9 +82,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def _converter_knows(model: Any) -> bool:
     """It takes a language model as transformers builds it, with no other head and no adapter."""
-    plain = model_of(model.config.to_dict())
+    plain: Any = model_of(model.config.to_dict())
     return (
-        type(plain) is _own_class(model) and plain.state_dict().keys() == model.state_dict().keys()
+        type(plain) is _own_class(model)
+        and nn.Module.state_dict(plain).keys() == model.state_dict().keys()
     )
 
 
@@ -95,7 +96,7 @@ def _write_own(model: nn.Module, mesh: Mesh, folder: Path) -> Any:
         persistent = model.state_dict().keys()
         buffers = ((name, buffer) for name, buffer in model.named_buffers() if name in persistent)
         pieces += [Piece(name, Part.whole(buffer.shape), buffer) for name, buffer in buffers]
-    return write_rank(folder, rank, [piece for piece in pieces if piece.tensor.numel()])
+    return write_rank(folder, rank, [piece for piece in pieces if 0 not in piece.tensor.shape])
 
 
 def _own_class(model: nn.Module) -> type:

@@ -12,7 +12,14 @@ import torch.distributed as dist
 from shardwise.parallel.state import gradient_norm
 from shardwise.plan.report import table
 from shardwise.tensor.comm.together import together
-from shardwise.train.comparison import TOLERANCE, Step, Verdict, compare, expected_step, starting_tensors
+from shardwise.train.comparison import (
+    TOLERANCE,
+    Step,
+    Verdict,
+    compare,
+    expected_step,
+    starting_tensors,
+)
 from shardwise.train.initial import fill_parameters, load_buffers
 from shardwise.train.job.launch import launch
 from shardwise.train.rows import RandomRows

@@ -205,7 +205,9 @@ def _variants(layout: TrainSpec, request: Request) -> Iterator[TrainSpec]:
     """Sequence parallelism sends the same bytes and keeps fewer, so it is on wherever tp is."""
     given, options, dims = request.given, layout.options, layout.dims
     if "sequence_parallel" not in given:
-        options = dataclasses.replace(options, sequence_parallel=dims.tp > 1)
+        options = dataclasses.replace(
+            options, sequence_parallel=dims.tp > 1 and not layout.survey.has_custom_function
+        )
     sizes = [dims.micro_batch] if "micro_batch" in given else _micro_batch_sizes(layout)
     for recompute in [options.recompute] if "recompute" in given else [False, True]:
         for size in sizes:

@@ -35,7 +35,9 @@ def shrink(spec: TrainSpec, *, keep_counts: bool = True) -> TrainSpec:
         options = _options(spec, stage_layers)
         for way in [*itertools.product([*degrees, None], HEAD_SIZES), None]:
             try:
-                small = TrainSpec.of(narrowed(config, *way) if way else config, spec.findings, options, seq_len)
+                small = TrainSpec.of(
+                    narrowed(config, *way) if way else config, spec.findings, options, seq_len
+                )
                 is_small = sum(s.numel() for s in small.shapes.values()) <= 10 * MOST_PARAMETERS
                 if is_small and set(small.structure.kinds) == set(spec.structure.kinds):
                     with quietly(), torch.no_grad():

@@ -74,9 +74,9 @@ def expected_step(spec: TrainSpec, rows: RandomRows, folder: Path) -> Step:
     draws = []
     for seed in range(spec.options.seed, spec.options.seed + _MOST_DRAWS):
         model = reference.random_model(spec.config, seed)
-        step = _transformers_step(model, spec, rows)
-        moved = _transformers_step(reference.rounded_otherwise(model), spec, rows)
-        draws.append((compare([moved], step).gradients[0].error, model, step))
+        before = _transformers_step(model, spec, rows)
+        step = _transformers_step(reference.rounded_otherwise(model), spec, rows)
+        draws.append((compare([before], step).gradients[0].error, model, step))
         if draws[-1][0] < TOLERANCE / 5:
             break
     _, model, step = min(draws, key=lambda draw: draw[0])

@@ -1,11 +1,21 @@
 """The rows that pass through a stage together."""
 
 import itertools
+import math
 
 import torch
 
 from shardwise.data import NO_LOSS, Batch
 from shardwise.model.documents import Documents
+
+# Lengths are rounded up to this, so that few shapes need plans and kernels.
+_LENGTH_STEP = 32
+
+
+def trimmed(batch: Batch) -> Batch:
+    """Without the columns that hold only padding."""
+    steps = max(math.ceil(int(batch.real.sum(dim=1).max()) / _LENGTH_STEP), 1)
+    return Batch(*(x[:, : steps * _LENGTH_STEP].contiguous() for x in batch))
 
 
 class MicroBatch(Documents):

@@ -35,7 +35,7 @@ class RandomRows(Dataset):
         half = self.seq_len // 2
         for number in range(row * self._per_row, (row + 1) * self._per_row) if row >= 0 else ():
             random = np.random.default_rng([self._seed, number])
-            length = random.integers(half // 2 + 1, half + 1)
+            length = int(random.integers(half // 2 + 1, half + 1))
             # Equal tokens would have equal scores, between which a top-k may choose either way.
             choices = np.arange(_FIRST_ID, max(self._vocabulary - 2, _FIRST_ID + 1))
             ids = random.choice(choices, length, replace=length > len(choices))

@@ -182,6 +182,11 @@ def _arrange(
             f"--pp needs layers that pass on only their hidden states, but in this model "
             f"{crossing}. Use --dp or --tp."
         )
+    if options.sequence_parallel and options.tp > 1 and findings.survey.has_custom_function:
+        raise UsageError(
+            "--sequence-parallel would split the input of this model's own autograd.Function, "
+            "which has no sharding rule. Leave it out."
+        )
     if not findings.paths.experts:
         sizes = dataclasses.replace(sizes, experts=0)
     return arrange(options, sizes, seq_len, world_size)

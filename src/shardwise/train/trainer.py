@@ -15,7 +15,7 @@ from shardwise.parallel.state import LocalShard, clip_gradients, gradient_norm
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.assembly import build_stage, outside_fsdp, stage_shards
 from shardwise.train.faults import RunFailed
-from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.micro_batch import MicroBatch, trimmed
 from shardwise.train.optimizer import AdamW, learning_rate
 from shardwise.train.pipeline import Pipeline
 from shardwise.train.spec import TrainSpec
@@ -89,8 +89,12 @@ class Trainer:
         return int(self._everyone.all_reduce(torch.tensor(value), "max"))
 
     def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
-        dealt = self.spec.dims.split_rows(rows, self.rank)
-        micro_batches = [MicroBatch(dataset.batch(some), self.device) for some in dealt]
+        shares = self.spec.dims.split_rows(rows, self.rank)
+        batches = map(dataset.batch, shares)
+        # Rows of one document are mostly padding. Only a pipeline needs them at full length.
+        if self.spec.paths.packing == "off" and self.spec.dims.pp == 1:
+            batches = map(trimmed, batches)
+        micro_batches = [MicroBatch(batch, self.device) for batch in batches]
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
 

@@ -5,13 +5,11 @@ fails gives way to the model's own code. If that fails too, the model is refused
 """
 
 import copy
-from collections.abc import Callable
-from shardwise.model.meta import AssumedValues
 import dataclasses
 import functools
 import math
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -22,15 +20,16 @@ from shardwise.data import NO_LOSS
 from shardwise.errors import UsageError
 from shardwise.model import reference
 from shardwise.model.configs import brief, build_model, quietly
+from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import HEAD_SIZES, narrowed, shallow
-from shardwise.model.structure import Structure
+from shardwise.model.structure import Structure, find_layers
 from shardwise.model.survey import Survey, take_survey
 from shardwise.train import trial_cache
 from shardwise.train.assembly import build_stage, stage_shards
 from shardwise.train.comparison import Step, compare, expected_step, starting_tensors
 from shardwise.train.initial import fill_parameters, load_buffers
 from shardwise.train.micro_batch import MicroBatch
-from shardwise.train.options import TrainOptions
+from shardwise.train.options import TrainOptions, flag
 from shardwise.train.rows import RandomRows
 from shardwise.train.spec import OWN_CODE, FastPaths, Findings, TrainSpec
 
@@ -52,9 +51,9 @@ def tried_spec(
         findings = trial_cache.remembered(config, options.attention, trial.find)
         spec = TrainSpec.of(config, findings, options, seq_len, world_size)
         asked = {"lora": bool(options.lora), "recompute": options.recompute, "pp": options.pp > 1}
-        for feature in (name for name, is_asked in asked.items() if is_asked):
-            verify = functools.partial(trial.verify, findings, feature)
-            trial_cache.remembered(config, f"{options.attention} {feature}", verify)
+        if features := [name for name, is_asked in asked.items() if is_asked]:
+            verify = functools.partial(trial.verify, findings, features)
+            trial_cache.remembered(config, f"{options.attention} {features}", verify)
     finally:
         trial.close()
     return spec
@@ -78,19 +77,26 @@ class _Trial:
         if fault(FastPaths()) is None:
             return Findings(survey, FastPaths(), depth=depth)
         # First what the model's own attention can run with, one document a row.
-        plain = [dataclasses.replace(OWN_CODE, experts=e, head=h) for e in (True, False) for h in _HEADS]
+        plain = [
+            dataclasses.replace(OWN_CODE, experts=e, head=h) for e in (True, False) for h in _HEADS
+        ]
         paths = next((each for each in plain if fault(each) is None), None)
         if paths is None:
             raise self._refusal(str(fault(OWN_CODE)))
         notes = []
         if not paths.experts:
-            notes.append(f"{_SLOWER['experts']}: {fault(dataclasses.replace(paths, experts=True))}.")
+            notes.append(
+                f"{_SLOWER['experts']}: {fault(dataclasses.replace(paths, experts=True))}."
+            )
         if paths.head != "fused":
-            notes.append(f"{_SLOWER[paths.head]}: {fault(dataclasses.replace(paths, head='fused'))}.")
+            notes.append(
+                f"{_SLOWER[paths.head]}: {fault(dataclasses.replace(paths, head='fused'))}."
+            )
         if cause := fault(dataclasses.replace(paths, attention=True)):
             notes.append(f"{_SLOWER['attention']}: {cause}.")
         together, apart, off = (
-            dataclasses.replace(paths, attention=not cause, packing=packing) for packing in _PACKINGS
+            dataclasses.replace(paths, attention=not cause, packing=packing)
+            for packing in _PACKINGS
         )
         if not cause and not fault(together):
             return Findings(survey, together, tuple(notes), depth)
@@ -101,7 +107,10 @@ class _Trial:
 
     def _untried(self) -> Findings:
         """With no values, all that can be shown is that the model's own code takes a step."""
-        model, ids = build_model(self._config), torch.zeros(1, _SEQ_LEN, dtype=torch.int64, device="meta")
+        model, ids = (
+            build_model(self._config),
+            torch.zeros(1, _SEQ_LEN, dtype=torch.int64, device="meta"),
+        )
         try:
             with quietly(), torch.enable_grad(), AssumedValues():
                 model(input_ids=ids, use_cache=False).logits.sum().backward()
@@ -113,17 +122,22 @@ class _Trial:
         note = f"{_SLOWER['untried']}: {self._obstacle}."
         return Findings(Survey(crossing="that could not be tried"), OWN_CODE, (note,), depth=-1)
 
-    def verify(self, findings: Findings, feature: str) -> Findings:
+    def verify(self, findings: Findings, features: list[str]) -> Findings:
+        """Refuses options that change what runs, unless they too give transformers' answer."""
         if self._small is None:
-            if feature == "recompute":
-                return findings
-            raise UsageError(f"--{feature} could not be tried on this model: {self._obstacle}.")
-        layers = Structure.of(self._small[1]).sizes.layers
-        value = {"lora": _LORA_RANK, "recompute": True, "pp": layers}[feature]
-        if fault := self._fault(findings.survey, findings.paths, **{feature: value}):
+            if "lora" in features:
+                raise UsageError(f"--lora could not be tried on this model: {self._obstacle}.")
+            return findings
+        values = {"lora": _LORA_RANK, "recompute": True, "pp": len(find_layers(self._small[1]))}
+
+        def fault(names: list[str]) -> str | None:
+            return self._fault(findings.survey, findings.paths, **{n: values[n] for n in names})
+
+        if cause := fault(features):
+            guilty = next(([name] for name in features if fault([name])), features)
             raise UsageError(
-                f"With --{feature}, the trainer does not give transformers' answer for this "
-                f"{self._config.model_type}: {fault}. Leave it out."
+                f"With {' and '.join(map(flag, guilty))}, the trainer does not give transformers' "
+                f"answer for this {self._config.model_type}: {cause}. Leave it out."
             )
         return findings
 

@@ -105,7 +105,7 @@ class Permuted(Leaf):
 
 
 class Viewed(Leaf):
-    """The base's elements in another shape. A box is cut from the least box of the base around it."""
+    """The base's elements in another shape. A box is cut from the base's box around it."""
 
     def __init__(self, base: LazyTensor, shape: Sequence[int]) -> None:
         self.base, self.shape, self.dtype = base, tuple(shape), base.dtype

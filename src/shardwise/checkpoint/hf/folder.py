@@ -200,8 +200,8 @@ def from_memory(path: Path, config: Mapping[str, Any], tensors: Tensors, style: 
     """The inverse of `in_memory`, for a source that had this style."""
     if hf_classes.class_of(config) or not (plain := mapping.model_of(config)):
         return replace(model_from(path, config, tensors), style=style)
-    stored, wide = mapping.to_stored(plain, tensors, style.stored_names)
-    return replace(model_from(path, config, stored), kept_in_fp32=frozenset(wide), notes=())
+    stored, kept = mapping.to_stored(plain, tensors, style.stored_names)
+    return replace(model_from(path, config, stored), keeps_dtype=frozenset(kept), notes=())
 
 
 def small_files(model: Model, *, remember_style: bool = False) -> tuple[Assets, tuple[str, ...]]:
@@ -215,6 +215,8 @@ def config_of(model: Model) -> dict[str, Any]:
     config, dtype = dict(model.settings["hf"]), str(model.dtype).removeprefix("torch.")
     if model.dtype.itemsize == 1 or "quantization_config" in config:
         return config
+    if "dtype" in (config.get("text_config") or ()):
+        config["text_config"] = config["text_config"] | {"dtype": dtype}
     return config | {"dtype": dtype, "torch_dtype": dtype}
 
 

@@ -20,7 +20,7 @@ from shardwise.checkpoint.model import Tensors
 from shardwise.errors import UsageError
 from shardwise.layout import Box
 from shardwise.model.configs import build_model, make_config, quietly
-from shardwise.model.structure import aliases, kept_in_fp32
+from shardwise.model.structure import Structure, aliases, kept_in_fp32, within
 from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
 
@@ -45,8 +45,8 @@ def to_memory(model: Any, stored: Tensors, label: str) -> dict[str, LazyTensor]:
             tensors[alias], tensors.setdefault(name, tensors[alias])
         ):
             raise UsageError(
-                f"{label} stores other values for {alias} than for {name}, but its config.json ties "
-                "them. If the head was trained on its own, set tie_word_embeddings to false there."
+                f"{label} stores other values for {alias} than for {name}, but its config.json "
+                "ties them. If the head was trained on its own, set tie_word_embeddings to false."
             )
         tensors.pop(alias, None)
     return tensors | {name: stored[name] for name in others if not DERIVED.fullmatch(name)}
@@ -55,17 +55,22 @@ def to_memory(model: Any, stored: Tensors, label: str) -> dict[str, LazyTensor]:
 def to_stored(
     model: Any, tensors: Tensors, spelling: Collection[str]
 ) -> tuple[dict[str, LazyTensor], set[str]]:
-    """In the source's `spelling`, or else as transformers saves. Also, which must stay fp32."""
-    known = model.state_dict()
+    """In the source's `spelling`, or else as transformers saves. Also, which keep their dtype."""
+    known, towers = model.state_dict(), Structure.of(model).towers
     own = {name: tensor for name, tensor in tensors.items() if name in known}
-    with _Repeater() as repeater, quietly():
-        stored = repeater.lazy(compat.revert_weights(model, repeater.meta(own), spelling))
+    others = {name: tensor for name, tensor in tensors.items() if name not in known}
+    trained = {name for name, _ in model.named_parameters() if not within(name, towers)}
+    kept = {name: own[name] for name in own.keys() - (trained - kept_in_fp32(model))}
+
+    def reverted(some: Tensors) -> dict[str, LazyTensor]:
+        with _Repeater() as repeater, quietly():
+            return repeater.lazy(compat.revert_weights(model, repeater.meta(some), spelling))
+
+    stored = reverted(own)
     # Not every mapping has a true inverse, and transformers loads its own names too.
     if _shapes(_converted(model, stored)[0]) != _shapes(own):
-        stored = own
-    wide = {id(own[name]) for name in kept_in_fp32(model) & own.keys()}
-    others = {name: tensor for name, tensor in tensors.items() if name not in known}
-    return stored | others, {name for name, tensor in stored.items() if id(tensor) in wide}
+        return own | others, {*kept, *others}
+    return stored | others, {*reverted(kept), *others}
 
 
 def spelling_of(stored: Collection[str]) -> tuple[str, ...]:

@@ -213,3 +213,12 @@ def _like(other: Tensor, dims: list[Factor]) -> list[Factor]:
         Factor(size, whole=True) if dim.whole else dim
         for size, dim in zip(other.shape, dims, strict=True)
     ]
+
+
+@declares("searchsorted")
+def _searchsorted(op: Op, sorted_sequence: Tensor, input: Any, **named: Any) -> Declaration | None:
+    if not isinstance(input, Tensor) or named.get("sorter") is not None:
+        return None
+    dims, leading = free(input.shape), sorted_sequence.ndim - 1
+    searched = [*dims[:leading], *whole(sorted_sequence.shape[-1:])]
+    return Declaration({sorted_sequence: searched, input: dims}, [dims])

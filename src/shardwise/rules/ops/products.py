@@ -36,8 +36,9 @@ def _reflected_matmul(op: Op, other: Tensor, input: Tensor) -> Declaration | Non
 
 @declares("addmm addmv baddbmm")
 def _add_product(
-    op: Op, input: Tensor, left: Tensor, right: Tensor, *, beta: Any = 1, alpha: Any = 1
+    op: Op, input: Tensor, *factors: Tensor, beta: Any = 1, alpha: Any = 1, **named: Tensor
 ) -> Declaration | None:
+    left, right = *factors, *(named[name] for name in sorted(named))  # as in batch1, batch2
     product = _matmul(op, left, right)
     return product and _plus(product, input)
 

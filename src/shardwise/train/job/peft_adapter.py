@@ -52,12 +52,12 @@ def write_adapter(folder: Path, stored: StoredTraining, spec: TrainSpec, base_na
 
 
 def _target_names(spec: TrainSpec, lora: Lora) -> tuple[list[str], list[str]]:
-    """PEFT matches the ends of names. Where those would reach further, as into a tower, all of it."""
+    """PEFT matches the ends of names, so one that a tower has too is given in full."""
     names = [name for name, _ in spec.meta_model().named_parameters(remove_duplicate=False)]
     others = [name.removesuffix(".weight") for name in names if name not in lora.targets]
     paths = {projection.path for projection in lora.targets.values()}
     ambiguous = {path for path in paths if any(matches(name, path) for name in others)}
-    modules, parameters = set(), set()
+    modules, parameters = set[str](), set[str]()
     for name, projection in lora.targets.items():
         is_experts = projection.block == "experts"
         whole = name if is_experts else name.removesuffix(".weight")

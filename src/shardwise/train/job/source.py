@@ -57,7 +57,7 @@ class Source:
     """Tells models apart by configuration and a sample of each tensor, wherever they lie."""
 
     def check_fits(self, model: nn.Module) -> None:
-        """All of the model must be stored, and nothing else but what transformers too leaves out."""
+        """All of the model must be stored, and nothing more but what transformers ignores."""
         tied, ignorable = aliases(model), compat.ignorable_patterns(model)
         expected = {n: tuple(x.shape) for n, x in model.state_dict().items() if n not in tied}
         stored = (n for n in self.shapes if not any(re.search(each, n) for each in ignorable))

@@ -41,7 +41,7 @@ def summarize(run: Run) -> None:
 def _notes(spec: TrainSpec) -> Iterator[str]:
     structure, sizes = spec.structure, {name: shape.numel() for name, shape in spec.shapes.items()}
     if structure.towers:
-        yield f"Only the text model trains. The export keeps {', '.join(structure.towers)} unchanged."
+        yield f"Only the text model trains: {', '.join(structure.towers)} will not change."
     unused = set(spec.survey.unused)
     if idle := sum(size for name, size in sizes.items() if structure.key(name) in unused):
         yield f"{idle:,} parameters get no gradient from text, and stay as they are."
@@ -49,7 +49,7 @@ def _notes(spec: TrainSpec) -> Iterator[str]:
         whole = (n for n in sizes if n not in spec.table and not within(n, spec.experts))
         share = sum(map(sizes.__getitem__, whole)) / sum(sizes.values())
         if share >= _NOTABLE_SHARE:
-            yield f"{share:.0%} of the parameters are not split by --tp, so each rank holds them whole."
+            yield f"{share:.0%} of the parameters are replicated, not split by --tp."
     if own := [type(m).__name__ for m in spec.meta_model().modules() if is_own_experts(m)]:
         yield f"{own[0]} is outside transformers' experts registry, so its own, slower code runs."
     if spec.router_loss and (own or (spec.routed_layers and not spec.survey.routers)):

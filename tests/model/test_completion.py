@@ -5,10 +5,12 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise import Mesh, Partial, Replicate, Shard, UsageError
-from shardwise.families import FAMILIES, lookup
+from shardwise import Mesh, Partial, Replicate, Segment, Shard, UsageError
 from shardwise.layout import Layout
-from tests.models import tiny_model
+from shardwise.model.configs import build_model
+from shardwise.model.patterns import lookup
+from shardwise.model.table import sharding_table
+from tests.models import tiny_config, tiny_model
 from tests.pool import run
 
 IDS = torch.arange(10).view(2, 5)
@@ -43,6 +45,37 @@ def parts(shape, mesh, placements):
     return [Layout(shape, mesh, placements).part(rank) for rank in mesh.ranks]
 
 
+def megatrons_table(config):
+    """Cut between KV groups, and within each part of a fused matrix."""
+    size = getattr(config, "head_dim", 8)
+    queries, keys, half = Segment(6 * size, 2 * size), Segment(3 * size, size), Segment(22)
+    return {
+        "q_proj.*": Shard(0, segments=[queries]),
+        "[kv]_proj.*": Shard(0, segments=[keys]),
+        "qkv_proj.*": Shard(0, segments=[queries, keys, keys]),
+        "o_proj.weight": Shard(1, segments=[queries]),
+        "mlp.gate_up_proj.*": Shard(0, segments=[half, half]),
+        "gate_proj.*": Shard(0),
+        "up_proj.*": Shard(0),
+        "mlp.down_proj.weight": Shard(1),
+        "embed_tokens.weight": Shard(0),
+        "lm_head.weight": Shard(0),
+    }
+
+
+@pytest.mark.parametrize("degree", [2, 4])
+@pytest.mark.parametrize("has_plan", [True, False])
+@pytest.mark.parametrize("family", ["llama", "qwen3", "phi3", "qwen3_moe"])
+def test_a_models_own_table_is_megatrons(family, has_plan, degree):
+    model, mesh = build_model(tiny_config(family)), Mesh(tp=degree)
+    if not has_plan:
+        model.tp_plan = None
+    table, usual = sharding_table(model, degree), megatrons_table(model.config)
+    for name, parameter in model.named_parameters():
+        ours, theirs = table.get(name, Replicate()), lookup(usual, name) or Replicate()
+        assert parts(parameter.shape, mesh, [ours]) == parts(parameter.shape, mesh, [theirs]), name
+
+
 @pytest.mark.parametrize("degree", [2, 3])
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @pytest.mark.parametrize(
@@ -54,12 +87,12 @@ def parts(shape, mesh, placements):
         ("phi3", ["qkv_proj", "gate_up_proj"]),
     ],
 )
-def test_two_marks_give_the_familys_own_table(family, marked, attention, degree):
+def test_two_marks_give_megatrons_table(family, marked, attention, degree):
     model, mesh = tiny_model(family), Mesh(tp=degree)
     model.set_attn_implementation(attention)
     marks = {f"{name}.weight": Shard(0) for name in marked}
     table = sw.complete_table(model, mesh, IDS, parameters=marks)
-    usual = FAMILIES[family].table(model.config.to_dict())
+    usual = megatrons_table(model.config)
     for name, parameter in model.named_parameters():
         expected = (lookup(usual, name) if ".layers." in name else None) or Replicate()
         assert parts(parameter.shape, mesh, table[name]) == parts(
