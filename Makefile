@@ -5,7 +5,7 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.
 BENCHMARKS := gmm experts softmax runtime
 SLOW_BENCHMARKS := training checkpoint data plan
 
-.PHONY: demo test lint test-large test-exhaustive bench bench-all gpu-check constraints
+.PHONY: demo test lint test-large test-exhaustive models bench bench-all gpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
@@ -24,6 +24,9 @@ test-large: .venv/tools
 
 test-exhaustive: .venv/tools
 	$(BIN)/pytest -m exhaustive
+
+models: .venv/tools
+	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.models $(TYPES)
 
 bench: .venv/tools
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

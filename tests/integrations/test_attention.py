@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCac
 
 import shardwise as sw
 from shardwise.integrations import attention
+from shardwise.model import attention as shared
 from shardwise.model import facts
 from tests.models import FAMILY_NAMES, tiny_config
 
@@ -86,7 +87,7 @@ def test_no_mask_is_built_for_a_causal_window(family, monkeypatch):
         masks.append(mask)
         return sw.scaled_softmax(scores, mask, *args, **options)
 
-    monkeypatch.setattr(attention, "scaled_softmax", spy)
+    monkeypatch.setattr(shared, "scaled_softmax", spy)
     assert_close(*map(train_step, ours_and_eager(family)))
     assert masks == [None, None]
 

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.utils.checkpoint import checkpoint
-from transformers import AutoModel, AutoModelForCausalLM, GPT2Config, GPT2LMHeadModel
+from transformers import AutoModel, AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.parallel.state import gather, local_shards
@@ -229,12 +229,7 @@ def test_a_peft_model_is_split_and_saved_beside_its_base(tmp_path):
 @pytest.mark.parametrize(
     ("build", "axes", "options", "message"),
     [
-        (
-            lambda: GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=8, n_head=2)),
-            {"tp": 2},
-            {},
-            "'gpt2'.*table=",
-        ),
+        (lambda: nn.Linear(2, 2), {"tp": 2}, {}, "no transformers model.*table="),
         (lambda: tiny_model("llama"), {"tp": 2}, {"ep": 2}, "ep=2"),
         (lambda: tiny_model("mixtral"), {"dp": 1}, {"ep": 2}, "must divide"),
         (lambda: tiny_model("llama"), {"pp": 2}, {}, "pipeline"),

@@ -69,11 +69,18 @@ def _assert_split(*tensors):
     assert all(x.placements == [sw.Shard(1)] for x in tensors)
 
 
-@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 1), (6, 3), (9, 3)])
+@pytest.mark.parametrize(("heads", "kv_heads"), [(2, 2), (6, 3), (9, 3)])
 @pytest.mark.parametrize("tp", [4, 2])
 def test_a_llama_layer_makes_two_all_reduces_each_way(tp, heads, kv_heads):
     expected = {("all_reduce", backward, 2 * 7 * 36): 2 for backward in (False, True)}
     assert run(tp, _layer_traffic, False, heads, kv_heads) == [expected] * tp
+
+
+@pytest.mark.parametrize("tp", [4, 2])
+def test_a_single_kv_head_is_gathered_so_that_the_query_heads_still_split(tp):
+    expected = {("all_reduce", backward, 2 * 7 * 36): 2 for backward in (False, True)}
+    expected |= {("all_gather", False, 2 * 7 * 8): 2, ("reduce_scatter", True, 2 * 7 * 8): 2}
+    assert run(tp, _layer_traffic, False, 2, 1) == [expected] * tp
 
 
 def test_sequence_parallelism_turns_them_into_gathers_and_scatters():

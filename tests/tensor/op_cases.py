@@ -308,7 +308,7 @@ def _layers():
     yield "batch_norm_3d", lambda x: F.batch_norm(x, None, None, training=True), real(2, 3, 5)
     yield (
         "batch_norm_eval",
-        lambda x, m, w: F.batch_norm(x, m.float(), m + 0.5, w),
+        lambda x, m, w: F.batch_norm(x, m.to(x.dtype), m.to(x.dtype) + 0.5, w),
         real(5, 3),
         ints(3, 3),
         real(3),

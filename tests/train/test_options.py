@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from shardwise import UsageError
+from shardwise import UsageError, convert_checkpoint
 from shardwise.cli.train import merged_options
 from shardwise.model.structure import Sizes
 from shardwise.train.degrees import arrange
 from shardwise.train.job import entry
+from shardwise.train.job.source import load_config
 from shardwise.train.optimizer import learning_rate
 from shardwise.train.options import TrainOptions
+from tests.models import tiny_config
 from tests.train.common import DENSE, MOE, column
 
 SIZES = Sizes(5, 48, 101, 6, 3, experts=8, top_k=2)
@@ -150,3 +152,9 @@ def test_the_command_exits_2_with_one_line():
     )
     assert (done.returncode, done.stderr.count("\n")) == (2, 1)
     assert "absent.jsonl" in done.stderr
+
+
+def test_a_config_json_beside_another_format_is_not_taken_for_its_settings(shop, tmp_path):
+    convert_checkpoint(shop.model("llama"), tmp_path / "megatron", to="megatron")
+    tiny_config("llama", rms_norm_eps=0.5).to_json_file(tmp_path / "megatron/config.json")
+    assert load_config(str(tmp_path / "megatron")).rms_norm_eps == 1e-6

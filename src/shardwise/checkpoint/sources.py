@@ -51,6 +51,12 @@ def read(
     )
 
 
+def has_other_settings(path: Path) -> bool:
+    """Whether `read` would take the settings from elsewhere than a `config.json` in `path`."""
+    others = (nemo.recognizes, megatron_run.find, meta.recognizes, training.find)
+    return not hf.recognizes(path) and any(recognizes(path) for recognizes in others)
+
+
 def narrowed(path: Path) -> Path:
     """What `read` would open: of a run's folder, only its newest checkpoint."""
     return path if hf.recognizes(path) else training.find(path) or path

@@ -68,6 +68,7 @@ def build_model(
     dtype: torch.dtype = torch.float32,
     *,
     device: str = "meta",
+    initialize: bool = False,
     kind: "type[PreTrainedModel] | None" = None,
 ) -> Any:
     """transformers' plain model, with eager attention and experts and with no randomness."""
@@ -82,9 +83,8 @@ def build_model(
     kind = kind or model_class(config)
     try:
         with torch.device(device), quietly():
-            if device != "meta":
+            if initialize:
                 return compat.eager_model(kind, config, dtype).train(trains)
-            # Draws on the meta device take most of the time, and give nothing.
             with no_init_weights():
                 model = compat.eager_model(kind, config, dtype)
             model.tie_weights()

@@ -4,12 +4,15 @@ Most parameters get one draw or constant, which is noted on the meta device and 
 any part. The buffers, and the few parameters that get more than that, are computed whole.
 """
 
-from collections.abc import Collection
+import contextlib
+import operator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
 
 from shardwise import compat
 from shardwise.model.configs import build_model, quietly
@@ -62,24 +65,54 @@ def recipes(config: "PreTrainedConfig") -> dict[str, Recipe]:
     return recorder.recipes
 
 
-def computed(
-    config: "PreTrainedConfig", dtype: torch.dtype, seed: int, parameters: Collection[str] = ()
+def computed_buffers(config: "PreTrainedConfig", dtype: torch.dtype) -> dict[str, Tensor]:
+    """As `from_pretrained` computes those that are not stored."""
+    model = _untied(config, dtype)
+    named = model.named_buffers(remove_duplicate=False)
+    return _initialized(model, {name: torch.zeros_like(x, device="cpu") for name, x in named}, 0)
+
+
+def whole_tensors(
+    config: "PreTrainedConfig", names: Collection[str], seed: int
 ) -> dict[str, Tensor]:
-    """Every buffer and the named parameters, on the CPU."""
-    model, tensors = _untied(config, dtype), {}
-    for name, tensor in (*model.named_buffers(remove_duplicate=False), *model.named_parameters()):
-        is_parameter = isinstance(tensor, nn.Parameter)
-        if is_parameter and name not in parameters:
-            compat.mark_initialized(tensor)
-            continue
-        real = tensors[name] = torch.zeros_like(tensor, device="cpu")
+    """Of these parameters and buffers. Some get their values only from a constructor."""
+    model = _untied(config, torch.float32)
+    shapes = {parameter.shape for name, parameter in model.named_parameters() if name in names}
+
+    def drop(_module: nn.Module, _name: str, new: nn.Parameter) -> nn.Parameter:
+        return (
+            new
+            if new.is_meta or new.shape in shapes
+            else nn.Parameter(new.to("meta"), new.requires_grad)
+        )
+
+    if not names:
+        return {}
+    with seeded(seed), register_module_parameter_registration_hook(drop):
+        built = build_model(config, device="cpu").state_dict()
+    return _initialized(model, {name: built[name] for name in names}, seed + 1)
+
+
+def _initialized(model: Any, tensors: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
+    """Runs a meta model's initialisation with these real tensors in it."""
+    parameters = dict(model.named_parameters())
+    for name in parameters.keys() - tensors.keys():
+        compat.mark_initialized(parameters[name])
+    for name, tensor in tensors.items():
         path, _, attribute = name.rpartition(".")
-        setattr(model.get_submodule(path), attribute, nn.Parameter(real) if is_parameter else real)
-    with torch.random.fork_rng([]), quietly():
-        torch.default_generator.manual_seed(seed)
+        real = nn.Parameter(tensor, requires_grad=False) if name in parameters else tensor
+        setattr(model.get_submodule(path), attribute, real)
+    with seeded(seed), quietly():
         model.initialize_weights()
-    state = {**dict(model.named_buffers(remove_duplicate=False)), **dict(model.named_parameters())}
-    return {name: state[name].detach() for name in tensors}
+    return {name: operator.attrgetter(name)(model).detach() for name in tensors}
+
+
+@contextlib.contextmanager
+def seeded(seed: int) -> Iterator[None]:
+    """For torch's own CPU generator, which is left as it was."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 def _untied(config: "PreTrainedConfig", dtype: torch.dtype) -> Any:

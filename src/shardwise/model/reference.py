@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from shardwise.model.configs import build_model, quietly
+from shardwise.model.initialization import seeded
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -19,9 +20,8 @@ Document = tuple[Tensor, Tensor]
 @torch.no_grad()
 def random_model(config: "PreTrainedConfig", seed: int = 0) -> Any:
     """No stored tensor keeps a neutral value, at which a fault would not show."""
-    with torch.random.fork_rng([]):
-        torch.default_generator.manual_seed(seed)
-        model = build_model(config, device="cpu")
+    with seeded(seed):
+        model = build_model(config, device="cpu", initialize=True)
         state = model.state_dict(keep_vars=True)
         for name, tensor in {id(x): (name, x) for name, x in state.items()}.values():
             if not tensor.is_floating_point():

@@ -8,7 +8,6 @@ import functools
 from collections.abc import Callable, Collection, Iterable
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from shardwise.model.structure import Structure, within
@@ -34,7 +33,7 @@ def cut_stage(
     stages: tuple[range, ...],
     index: int,
     received: Callable[[], Tensor],
-    device: torch.device,
+    zero: Tensor,
 ) -> None:
     """Takes the other stages out of a meta model. `received` gives what the previous one sent."""
     kept = stages[index]
@@ -42,28 +41,27 @@ def cut_stage(
         if number in kept:
             continue
         layer, length = model.get_submodule(path), survey.tuple_lengths.get(structure.kinds[number])
-        remove_tensors(layer, device, (*layer.parameters(), *layer.buffers()))
+        remove_tensors(layer, zero, (*layer.parameters(), *layer.buffers()))
         source = received if number == kept.start - 1 else None
         layer.forward = _end if number >= kept.stop else functools.partial(_skip, source, length)
     for path, module in model.named_modules():
         own = dict(module.named_parameters(path, recurse=False))
         if own and stage_of(next(iter(own)), structure, survey, stages) != index:
-            remove_tensors(module, device, own.values(), recurse=False)
+            remove_tensors(module, zero, own.values(), recurse=False)
             if path == structure.embedding:
                 module.forward = functools.partial(_no_embedding, module.weight)
 
 
 def remove_tensors(
-    module: nn.Module, device: torch.device, tensors: Iterable[Tensor], *, recurse: bool = True
+    module: nn.Module, zero: Tensor, tensors: Iterable[Tensor], *, recurse: bool = True
 ) -> None:
-    """Zeros that take no memory stay in their place, for code that reads a dtype or a shape."""
+    """Views of `zero` stay in their place, for code that reads a device, a dtype or a shape."""
     removed = set(tensors)
     for owner in module.modules() if recurse else [module]:
         for listed in (owner.named_parameters, owner.named_buffers):
             for name, tensor in list(listed(recurse=False, remove_duplicate=False)):
                 if tensor in removed:
                     delattr(owner, name)
-                    zero = torch.zeros((), dtype=tensor.dtype, device=device)
                     setattr(owner, name, zero.expand(tensor.shape))
 
 

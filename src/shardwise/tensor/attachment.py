@@ -33,7 +33,10 @@ class Record:
 def record_layouts(model: nn.Module, mesh: Mesh, layouts: Mapping[str, Layout]) -> None:
     """`layouts` has each parameter under the name that `named_parameters` gives it."""
     by_identity = {parameter: layouts[name] for name, parameter in model.named_parameters()}
-    for module in model.modules():
+    # A module with no parameters may be shared with other models, as some activations are.
+    for module in (
+        m for m in model.modules() if m is model or next(m.parameters(), None) is not None
+    ):
         own = module.named_parameters(recurse=False, remove_duplicate=False)
         setattr(module, _RECORD, Record(mesh, {name: by_identity[p] for name, p in own}))
 

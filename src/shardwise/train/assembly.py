@@ -84,7 +84,7 @@ def _allocate(stage: Stage) -> None:
             _set(stage, name, stage.get_parameter(first))
     if stage.device.type == "meta":
         return
-    values = initialization.computed(spec.config, spec.compute_dtype, spec.options.seed)
+    values = initialization.computed_buffers(spec.config, spec.compute_dtype)
     wide = kept_in_fp32(spec.meta_model()) if spec.compute_dtype != torch.float32 else ()
     for name, buffer in list(stage.named_buffers(remove_duplicate=False)):
         _set(stage, name, values[name].to(stage.device, buffer.dtype if name in wide else None))

@@ -50,7 +50,9 @@ def _fresh(spec: TrainSpec) -> dict[str, LazyTensor]:
     recipes = {
         name: its for name, its in initialization.recipes(config).items() if state[name].ndim
     }
-    whole = initialization.computed(config, torch.float32, seed, state.keys() - recipes.keys())
+    whole = initialization.whole_tensors(
+        config, state.keys() - recipes.keys() - spec.aliases.keys(), seed
+    )
     return {
         name: Drawn(name, tensor.shape, seed, recipes[name].draw, recipes[name].zero_rows)
         if name in recipes

@@ -54,18 +54,12 @@ class Stage(nn.Module):
         model = spec.meta_model()
         self._run_model = model.forward
         compat.share_members(self, model)
+        zero = torch.zeros((), dtype=spec.compute_dtype, device=device)
         for tower in map(model.get_submodule, structure.towers):
-            remove_tensors(tower, device, (*tower.parameters(), *tower.buffers()))
+            remove_tensors(tower, zero, (*tower.parameters(), *tower.buffers()))
         if dims.pp > 1:
-            cut_stage(
-                model,
-                spec.structure,
-                spec.survey,
-                dims.stages,
-                self.index,
-                self._received.pop,
-                device,
-            )
+            received = self._received.pop
+            cut_stage(model, structure, spec.survey, dims.stages, self.index, received, zero)
         self._add_fast_paths(model)
         if spec.lora:
             add_lora(self, spec.lora, spec.experts)

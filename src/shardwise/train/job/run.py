@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import nn
 
 from shardwise.checkpoint import Adapter
 from shardwise.checkpoint.engine.lazy import LazyTensor
@@ -83,13 +84,10 @@ def check_required(options: TrainOptions) -> None:
 def check_positions(spec: TrainSpec) -> None:
     """A table of learned positions has no rows past its end."""
     most = setting(spec.config, ["max_position_embeddings", "max_target_positions"])
-    tables = (
-        s for n, s in spec.shapes.items() if spec.structure.layer_of(n) is None and len(s) == 2
-    )
+    model = spec.meta_model()
+    tables = set(model.modules()) - {model.get_input_embeddings()}
     # Some tables start with a row or two for padding.
-    is_learned = any(
-        0 <= rows - most <= 2 and rows != spec.sizes.vocabulary != width for rows, width in tables
-    )
+    is_learned = any(isinstance(m, nn.Embedding) and 0 <= len(m.weight) - most <= 2 for m in tables)
     if 0 < most < spec.seq_len and is_learned:
         raise UsageError(
             f"--seq-len {spec.seq_len} is past the {most} positions that this model has learned "

@@ -28,7 +28,13 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig
 
 _CONFIG = "config.json"
-_NOT_OF_THE_TOKENIZER = (_CONFIG, "generation_config.json", "shardwise.json", "LICENSE*")
+_NOT_OF_THE_TOKENIZER = (
+    _CONFIG,
+    "generation_config.json",
+    "shardwise.json",
+    "LICENSE*",
+    "*processor_config.json",
+)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A folder with any of these was meant to hold weights, so a fault in them must not mean "fresh".
 _WEIGHT_FILES = (
@@ -75,7 +81,7 @@ def load_config(model: str | None) -> "PreTrainedConfig":
     if not model:
         raise UsageError("--model is missing. Give a hub name, a checkpoint or a config.json.")
     path = sources.locate(model, only=[_CONFIG])
-    file = path / _CONFIG if path.is_dir() else path
+    file = path / _CONFIG if path.is_dir() and not sources.has_other_settings(path) else path
     if file.is_file() and file.suffix.lower() == ".json":
         return make_config(read_json(Extent.of(file)), model)
     return make_config(open_model(path).config, model)

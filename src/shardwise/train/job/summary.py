@@ -24,7 +24,7 @@ def summarize(run: Run) -> None:
         "layout": f"{dims} on {run.device_type} in {options.dtype}, "
         f"{dims.micro_batches} x {dims.micro_batch} rows a rank",
         "length": f"{run.steps} steps of {options.batch} rows ({epochs:.3g} epochs), "
-        f"peak lr {options.lr:g}",
+        f"peak lr {options.lr:g}" + f", router loss {spec.router_loss:g}" * bool(spec.experts),
     }
     for name, text in lines.items():
         say(f"{name:<9} {text}")
