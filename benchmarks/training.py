@@ -21,7 +21,7 @@ from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.throughput import peak_memory
 from shardwise.train.trainer import Trainer
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.trial import tried_spec
 
 MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS, RANK = 512, 8

@@ -51,8 +51,9 @@ def test_reading_one_expert_reads_no_other(tmp_path):
 
 
 @pytest.mark.parametrize("original_format", [True, False])
-def test_a_model_goes_back_to_the_names_that_it_came_with(tmp_path, original_format):
-    model = random_model(small_spec(default_config("nemotron_h")).config)
+@pytest.mark.parametrize("model_type", ["nemotron_h", "minimax_m2"])
+def test_a_model_goes_back_to_the_names_that_it_came_with(tmp_path, model_type, original_format):
+    model = random_model(small_spec(default_config(model_type)).config)
     model.save_pretrained(tmp_path, save_original_format=original_format)
     theirs, opened = load_file(tmp_path / "model.safetensors"), open_model(tmp_path)
     spelling = mapping.spelling_of(theirs)

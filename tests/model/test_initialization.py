@@ -5,7 +5,7 @@ from shardwise.model.configs import build_model
 from shardwise.train.initial import initial_tensors
 from tests.model.zoo import TYPES, default_config, examine, small_spec
 
-ALWAYS = ("gemma3_text", "qwen3_next", "gpt2", "apertus", "nemotron_h")
+ALWAYS = ("gemma3_text", "qwen3_next", "gpt2", "apertus", "openai-gpt", "modernbert-decoder")
 
 
 @pytest.mark.parametrize(
@@ -18,9 +18,7 @@ def test_fresh_weights_are_spread_as_transformers_spreads_them(model_type):
     spec = small_spec(default_config(model_type))
     ours = {name: lazy.load(lazy.box) for name, lazy in initial_tensors(spec, None).items()}
     torch.manual_seed(0)
-    first, second = (
-        build_model(spec.config, device="cpu", initialize=True).state_dict() for _ in range(2)
-    )
+    first, second = (build_model(spec.config, device="cpu").state_dict() for _ in range(2))
     assert ours.keys() == first.keys() - spec.aliases.keys()
     for name, tensor in ours.items():
         if torch.equal(first[name], second[name]):

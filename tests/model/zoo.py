@@ -15,10 +15,10 @@ from shardwise.model.reference import random_model
 from shardwise.model.structure import within
 from shardwise.plan.check import rows_of, take_step
 from shardwise.plan.shrink import shrink
-from shardwise.train.comparison import compare, expected_step
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.comparison import compare, expected_step
+from shardwise.train.trials.trial import tried_spec
 from tests import pool
 
 WRAPPERS = ("mistral3", "qwen3_vl")

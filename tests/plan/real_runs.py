@@ -15,9 +15,9 @@ from shardwise.plan.replay import replay
 from shardwise.plan.trace import Tracer
 from shardwise.tensor.comm.transport import record_collectives
 from shardwise.train.options import TrainOptions
-from shardwise.train.rows import FullRows
 from shardwise.train.trainer import Trainer
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.rows import FullRows
+from shardwise.train.trials.trial import tried_spec
 from tests.models import tiny_config
 from tests.pool import run
 

@@ -14,7 +14,7 @@ from shardwise.plan import check as rehearsal
 from shardwise.plan.check import take_step
 from shardwise.plan.shrink import shrink
 from shardwise.train.options import TrainOptions
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.trial import tried_spec
 from tests.models import FAMILY_NAMES, tiny_config
 from tests.plan.large_models import LARGE_MODELS, write_config
 

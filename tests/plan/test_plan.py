@@ -13,7 +13,7 @@ from shardwise.tensor.comm.transport import Collective
 from shardwise.train.job import entry
 from shardwise.train.job.source import load_config
 from shardwise.train.options import TrainOptions
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.trial import tried_spec
 from tests.models import tiny_config
 from tests.plan.large_models import DEVICES, write_config
 

@@ -11,7 +11,7 @@ from shardwise.model import attention
 from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.trace import Tracer
-from shardwise.train.rows import FullRows
+from shardwise.train.trials.rows import FullRows
 from tests.plan.real_runs import compare, spec_of, watch_steps
 from tests.pool import run
 

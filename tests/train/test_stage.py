@@ -8,11 +8,11 @@ from torch.utils._pytree import tree_leaves
 from shardwise.data import Batch
 from shardwise.model import attention
 from shardwise.ops import dense
-from shardwise.train.assembly import build_stage
-from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import FastPaths
-from shardwise.train.trial import tried_spec
+from shardwise.train.stages.assembly import build_stage
+from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.trials.trial import tried_spec
 from tests.models import tiny_model
 from tests.train.common import documents_of, mean_loss
 

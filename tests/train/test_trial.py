@@ -8,10 +8,11 @@ import torch
 from shardwise import UsageError
 from shardwise.checkpoint import sources
 from shardwise.model import attention, documents, experts
-from shardwise.train import head, stage, trial
 from shardwise.train.job import entry
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import OWN_CODE, FastPaths
+from shardwise.train.stages import head, stage
+from shardwise.train.trials import trial
 from tests.model.zoo import default_config, store_tiny
 from tests.models import tiny_config
 from tests.train.common import column

@@ -20,7 +20,7 @@ def check(config: ConfigFile = None, **given: Any) -> None:
     from shardwise.plan.check import describe, rehearse, report
     from shardwise.plan.shrink import shrink
     from shardwise.train.job.source import load_config
-    from shardwise.train.trial import tried_spec
+    from shardwise.train.trials.trial import tried_spec
 
     full_size = tried_spec(load_config(options.model), options, data_options.seq_len)
     spec = shrink(full_size)

@@ -68,7 +68,6 @@ def build_model(
     dtype: torch.dtype = torch.float32,
     *,
     device: str = "meta",
-    initialize: bool = False,
     kind: "type[PreTrainedModel] | None" = None,
 ) -> Any:
     """transformers' plain model, with eager attention and experts and with no randomness."""
@@ -83,8 +82,9 @@ def build_model(
     kind = kind or model_class(config)
     try:
         with torch.device(device), quietly():
-            if initialize:
+            if device != "meta":
                 return compat.eager_model(kind, config, dtype).train(trains)
+            # Draws on the meta device take most of the time, and give nothing.
             with no_init_weights():
                 model = compat.eager_model(kind, config, dtype)
             model.tie_weights()

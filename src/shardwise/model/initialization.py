@@ -5,7 +5,6 @@ any part. The buffers, and the few parameters that get more than that, are compu
 """
 
 import contextlib
-import operator
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
@@ -13,9 +12,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 
 from shardwise import compat
 from shardwise.model.configs import build_model, quietly
+from shardwise.rules.registry import name_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -42,6 +43,10 @@ class _Recorder(compat.TorchDispatchMode):
         self._parameters = {id(p.untyped_storage()): (name, p) for name, p in parameters.items()}
         self.recipes: dict[str, Recipe] = {}
 
+    def forget(self, tensor: Tensor) -> None:
+        name, _ = self._parameters.get(id(tensor.untyped_storage()), ("", None))
+        self.recipes.pop(name, None)
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         target = args[0] if args and compat.writes_first_argument(func) else None
         if target is None or id(target.untyped_storage()) not in self._parameters:
@@ -57,54 +62,56 @@ class _Recorder(compat.TorchDispatchMode):
         return target
 
 
+class _NoticesSkips(TorchFunctionMode):
+    """Initialisers that need values, such as the truncated normal, pass over a meta tensor."""
+
+    def __init__(self, recorder: _Recorder) -> None:
+        super().__init__()
+        self._recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if name_of(func) == "is_meta":
+            self._recorder.forget(args[0])
+        return func(*args, **(kwargs or {}))
+
+
 def recipes(config: "PreTrainedConfig") -> dict[str, Recipe]:
     """For the parameters that have one."""
-    model = _untied(config, torch.float32)
-    with _Recorder(dict(model.named_parameters())) as recorder, quietly():
+    model = _untied(config)
+    with _Recorder(dict(model.named_parameters())) as recorder, _NoticesSkips(recorder), quietly():
         model.initialize_weights()
     return recorder.recipes
 
 
 def computed_buffers(config: "PreTrainedConfig", dtype: torch.dtype) -> dict[str, Tensor]:
     """As `from_pretrained` computes those that are not stored."""
-    model = _untied(config, dtype)
-    named = model.named_buffers(remove_duplicate=False)
-    return _initialized(model, {name: torch.zeros_like(x, device="cpu") for name, x in named}, 0)
+    model = build_model(config, dtype)
+    for parameter in model.parameters():
+        compat.mark_initialized(parameter)
+    for name, buffer in list(model.named_buffers(remove_duplicate=False)):
+        path, _, attribute = name.rpartition(".")
+        setattr(model.get_submodule(path), attribute, torch.zeros_like(buffer, device="cpu"))
+    with seeded(0), quietly():
+        model.initialize_weights()
+    return dict(model.named_buffers(remove_duplicate=False))
 
 
 def whole_tensors(
     config: "PreTrainedConfig", names: Collection[str], seed: int
 ) -> dict[str, Tensor]:
-    """Of these parameters and buffers. Some get their values only from a constructor."""
-    model = _untied(config, torch.float32)
-    shapes = {parameter.shape for name, parameter in model.named_parameters() if name in names}
-
-    def drop(_module: nn.Module, _name: str, new: nn.Parameter) -> nn.Parameter:
-        return (
-            new
-            if new.is_meta or new.shape in shapes
-            else nn.Parameter(new.to("meta"), new.requires_grad)
-        )
-
+    """From a model built on the CPU, whose parameters of other shapes are dropped as they come."""
     if not names:
         return {}
+    named = build_model(config).named_parameters()
+    shapes = {parameter.shape for name, parameter in named if name in names}
+
+    def drop(_module: nn.Module, _name: str, new: nn.Parameter) -> nn.Parameter:
+        is_kept = new.is_meta or new.shape in shapes
+        return new if is_kept else nn.Parameter(new.to("meta"), new.requires_grad)
+
     with seeded(seed), register_module_parameter_registration_hook(drop):
         built = build_model(config, device="cpu").state_dict()
-    return _initialized(model, {name: built[name] for name in names}, seed + 1)
-
-
-def _initialized(model: Any, tensors: dict[str, Tensor], seed: int) -> dict[str, Tensor]:
-    """Runs a meta model's initialisation with these real tensors in it."""
-    parameters = dict(model.named_parameters())
-    for name in parameters.keys() - tensors.keys():
-        compat.mark_initialized(parameters[name])
-    for name, tensor in tensors.items():
-        path, _, attribute = name.rpartition(".")
-        real = nn.Parameter(tensor, requires_grad=False) if name in parameters else tensor
-        setattr(model.get_submodule(path), attribute, real)
-    with seeded(seed), quietly():
-        model.initialize_weights()
-    return {name: operator.attrgetter(name)(model).detach() for name in tensors}
+    return {name: built[name] for name in names}
 
 
 @contextlib.contextmanager
@@ -115,9 +122,9 @@ def seeded(seed: int) -> Iterator[None]:
         yield
 
 
-def _untied(config: "PreTrainedConfig", dtype: torch.dtype) -> Any:
+def _untied(config: "PreTrainedConfig") -> Any:
     """transformers ties weights after it initialises them, so the first one's values stay."""
-    model = build_model(config, dtype)
+    model = build_model(config)
     for module in model.modules():
         for name, parameter in list(module.named_parameters(recurse=False)):
             own = nn.Parameter(torch.empty_like(parameter), parameter.requires_grad)

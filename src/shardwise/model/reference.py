@@ -21,7 +21,7 @@ Document = tuple[Tensor, Tensor]
 def random_model(config: "PreTrainedConfig", seed: int = 0) -> Any:
     """No stored tensor keeps a neutral value, at which a fault would not show."""
     with seeded(seed):
-        model = build_model(config, device="cpu", initialize=True)
+        model = build_model(config, device="cpu")
         state = model.state_dict(keep_vars=True)
         for name, tensor in {id(x): (name, x) for name, x in state.items()}.values():
             if not tensor.is_floating_point():

@@ -12,7 +12,11 @@ import torch.distributed as dist
 from shardwise.parallel.state import gradient_norm
 from shardwise.plan.report import table
 from shardwise.tensor.comm.together import together
-from shardwise.train.comparison import (
+from shardwise.train.initial import fill_parameters, load_buffers
+from shardwise.train.job.launch import launch
+from shardwise.train.spec import TrainSpec
+from shardwise.train.trainer import Trainer
+from shardwise.train.trials.comparison import (
     TOLERANCE,
     Step,
     Verdict,
@@ -20,11 +24,7 @@ from shardwise.train.comparison import (
     expected_step,
     starting_tensors,
 )
-from shardwise.train.initial import fill_parameters, load_buffers
-from shardwise.train.job.launch import launch
-from shardwise.train.rows import RandomRows
-from shardwise.train.spec import TrainSpec
-from shardwise.train.trainer import Trainer
+from shardwise.train.trials.rows import RandomRows
 
 _SHOWN = 5
 

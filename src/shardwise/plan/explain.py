@@ -14,7 +14,7 @@ from shardwise.rules.registry import name_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
 from shardwise.tensor.sharded import layout_of
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stage import Stage
+from shardwise.train.stages.stage import Stage
 
 _CASTS = ("to", "float", "contiguous")
 

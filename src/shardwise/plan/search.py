@@ -17,7 +17,7 @@ from shardwise.plan.trace import Block, Pass, Trace, Tracer
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.options import TrainOptions, comma_separated, flag
 from shardwise.train.spec import TrainSpec
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.trial import tried_spec
 
 DEGREES = ("dp", "tp", "pp", "ep")
 CHOICES = (*DEGREES, "sequence_parallel", "micro_batch", "recompute")

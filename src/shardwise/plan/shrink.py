@@ -16,7 +16,7 @@ from shardwise.model.shrink import HEAD_SIZES, Degrees, narrowed, shallow, small
 from shardwise.model.structure import find_layers, layer_kinds
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
-from shardwise.train.trial import MOST_PARAMETERS
+from shardwise.train.trials.trial import MOST_PARAMETERS
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig

@@ -30,11 +30,11 @@ from shardwise.plan.meter import FusedAttention, Meter, Span
 from shardwise.plan.routing import AssumedRouting
 from shardwise.rules import operands_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
-from shardwise.train.assembly import build_stage, outside_fsdp
-from shardwise.train.micro_batch import MicroBatch
-from shardwise.train.rows import FullRows
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stage import Stage
+from shardwise.train.stages.assembly import build_stage, outside_fsdp
+from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.stages.stage import Stage
+from shardwise.train.trials.rows import FullRows
 
 _META = torch.device("meta")
 

@@ -13,12 +13,12 @@ from shardwise.layout import Mesh
 from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, clip_gradients, gradient_norm
 from shardwise.tensor.comm.transport import Communicator
-from shardwise.train.assembly import build_stage, outside_fsdp, stage_shards
 from shardwise.train.faults import RunFailed
-from shardwise.train.micro_batch import MicroBatch, trimmed
 from shardwise.train.optimizer import AdamW, learning_rate
-from shardwise.train.pipeline import Pipeline
 from shardwise.train.spec import TrainSpec
+from shardwise.train.stages.assembly import build_stage, outside_fsdp, stage_shards
+from shardwise.train.stages.micro_batch import MicroBatch, trimmed
+from shardwise.train.stages.pipeline import Pipeline
 from shardwise.train.throughput import Work, peak_memory
 
 Record = dict[str, Any]

@@ -75,7 +75,7 @@ def to_stored(
 
 def spelling_of(stored: Collection[str]) -> tuple[str, ...]:
     """One name of each form, which is enough to tell the mappings that a checkpoint needs."""
-    return tuple({re.sub(r"\d+(?=\.)", "#", name): name for name in sorted(stored)}.values())
+    return tuple({re.sub(r"\b\d+\b", "#", name): name for name in sorted(stored)}.values())
 
 
 def _converted(model: Any, stored: Tensors) -> tuple[dict[str, LazyTensor], list[str]]:

@@ -31,7 +31,7 @@ from shardwise.train.job.source import load_config, open_source
 from shardwise.train.job.stopping import RUN_AGAIN, handling_stop_signals
 from shardwise.train.job.summary import summarize
 from shardwise.train.options import TrainOptions
-from shardwise.train.trial import tried_spec
+from shardwise.train.trials.trial import tried_spec
 
 
 def train(options: TrainOptions, data_options: DataOptions) -> int:

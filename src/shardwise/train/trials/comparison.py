@@ -19,8 +19,8 @@ from shardwise.model.configs import quietly
 from shardwise.parallel.state import LocalShard
 from shardwise.train.fresh import Drawn
 from shardwise.train.initial import initial_tensors
-from shardwise.train.rows import RandomRows
 from shardwise.train.spec import TrainSpec
+from shardwise.train.trials.rows import RandomRows
 
 TOLERANCE = 1e-4
 # A gradient that is zero but for rounding is judged against this share of the largest one.

@@ -18,8 +18,8 @@ from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.linear import Linear
-from shardwise.train.loss import Logits, chunk_size, summed_cross_entropy
-from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.stages.loss import Logits, chunk_size, summed_cross_entropy
+from shardwise.train.stages.micro_batch import MicroBatch
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
 

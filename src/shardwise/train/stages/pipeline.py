@@ -8,8 +8,8 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 from shardwise.layout import Mesh
 from shardwise.parallel.dims import ParallelDims
 from shardwise.tensor.comm.groups import process_group
-from shardwise.train.micro_batch import MicroBatch
-from shardwise.train.stage import Stage
+from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.stages.stage import Stage
 
 
 class Pipeline:

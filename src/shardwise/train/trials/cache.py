@@ -45,6 +45,6 @@ def _parsed(text: str) -> Findings:
 def _code() -> str:
     """Our own source counts by content, since a checkout changes under one version number."""
     digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+    for path in sorted(Path(__file__).parents[2].rglob("*.py")):
         digest.update(path.read_bytes())
     return " ".join([digest.hexdigest(), version("torch"), version("transformers")])

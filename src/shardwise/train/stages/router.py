@@ -14,7 +14,7 @@ from shardwise.model import documents
 from shardwise.model.survey import Router
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
-from shardwise.train.micro_batch import MicroBatch
+from shardwise.train.stages.micro_batch import MicroBatch
 
 _NO_EXPERT = -1
 

@@ -13,7 +13,7 @@ from shardwise.parallel.parallelize import distribute
 from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, local_shards
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stage import Stage
+from shardwise.train.stages.stage import Stage
 
 
 def build_stage(spec: TrainSpec, rank: int, device: torch.device) -> Stage:

@@ -24,14 +24,14 @@ from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import HEAD_SIZES, narrowed, shallow
 from shardwise.model.structure import Structure, find_layers
 from shardwise.model.survey import Survey, take_survey
-from shardwise.train import trial_cache
-from shardwise.train.assembly import build_stage, stage_shards
-from shardwise.train.comparison import Step, compare, expected_step, starting_tensors
 from shardwise.train.initial import fill_parameters, load_buffers
-from shardwise.train.micro_batch import MicroBatch
 from shardwise.train.options import TrainOptions, flag
-from shardwise.train.rows import RandomRows
 from shardwise.train.spec import OWN_CODE, FastPaths, Findings, TrainSpec
+from shardwise.train.stages.assembly import build_stage, stage_shards
+from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.trials import cache
+from shardwise.train.trials.comparison import Step, compare, expected_step, starting_tensors
+from shardwise.train.trials.rows import RandomRows
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -48,12 +48,12 @@ def tried_spec(
     """Refuses a model or an option for which the trainer does not give transformers' answer."""
     trial = _Trial(config, options.attention)
     try:
-        findings = trial_cache.remembered(config, options.attention, trial.find)
+        findings = cache.remembered(config, options.attention, trial.find)
         spec = TrainSpec.of(config, findings, options, seq_len, world_size)
         asked = {"lora": bool(options.lora), "recompute": options.recompute, "pp": options.pp > 1}
         if features := [name for name, is_asked in asked.items() if is_asked]:
             verify = functools.partial(trial.verify, findings, features)
-            trial_cache.remembered(config, f"{options.attention} {features}", verify)
+            cache.remembered(config, f"{options.attention} {features}", verify)
     finally:
         trial.close()
     return spec

@@ -19,12 +19,12 @@ from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
-from shardwise.train.head import Head
 from shardwise.train.linear import Linear, with_faster_linear
 from shardwise.train.lora import add_lora
-from shardwise.train.micro_batch import MicroBatch
-from shardwise.train.router import RouterHook
 from shardwise.train.spec import TrainSpec
+from shardwise.train.stages.head import Head
+from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.stages.router import RouterHook
 
 
 class Stage(nn.Module):

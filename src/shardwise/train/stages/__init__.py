@@ -1,0 +1,1 @@
+"""One rank's part of the model, and a micro-batch's way through it to the loss."""

@@ -1,0 +1,1 @@
+"""Comparing the trainer with transformers on a shrunken model, before a run and in `check`."""
