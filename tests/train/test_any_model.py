@@ -20,7 +20,14 @@ NAMED = """
     deepseek_v3 deepseek_v32 deepseek_v4 glm4_moe glm4_moe_lite glm_moe_dsa minimax_m2 kimi_linear
     nemotron_h granite granitemoehybrid lfm2 olmo3 smollm3
 """
-ALWAYS = {("gemma3", 0), ("deepseek_v3", 0), ("gpt_oss", 3), ("gpt2", 3), ("deepseek_v32", 0)}
+ALWAYS = {
+    ("gemma3", 0),
+    ("deepseek_v3", 0),
+    ("gpt_oss", 3),
+    ("gpt2", 3),
+    ("deepseek_v32", 0),
+    ("nemotron_h", 3),
+}
 
 
 def load(folder, dtype=torch.float32):
@@ -101,7 +108,10 @@ def test_a_run_crosses_layouts_and_exports_what_it_trained(shop, stored, model_t
 
 @pytest.mark.parametrize(
     "model_type",
-    ["deepseek_v4", *(pytest.param(n, marks=pytest.mark.exhaustive) for n in NAMED.split())],
+    [
+        pytest.param(n, marks=() if n == "deepseek_v4" else pytest.mark.exhaustive)
+        for n in NAMED.split()
+    ],
 )
 def test_bf16_is_near_fp32_and_keeps_what_transformers_keeps_in_fp32(shop, stored, model_type):
     source = stored(model_type)

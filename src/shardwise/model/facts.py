@@ -26,6 +26,9 @@ NEED_NO_MASK = (
 attention function unread, with the window that it stands for, so it can be left out. Others may
 add it to scores of their own, and always get one."""
 
+NO_LORA = dict.fromkeys(("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"), "out_proj")
+"""Their optional kernels read this layer's weight directly, so PEFT refuses an adapter on it."""
+
 TOWER = re.compile(r"vision|visual|image|audio|speech|vq")
 """The sub-configurations of a wrapper whose modules never see text."""
 
@@ -34,11 +37,12 @@ NO_DECAY = re.compile(r"bias|norm|A_log", re.IGNORECASE)
 """Parameters that are offsets or scales, even where they have several dimensions."""
 
 # The spellings of one setting, the usual one first.
-HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim")
+HIDDEN_SIZE = ("hidden_size", "d_model", "n_embd", "emb_dim", "embedding_dim", "hidden_size_global")
 HEADS = ("decoder_attention_heads", "num_attention_heads", "num_heads")
 KV_HEADS = ("num_key_value_heads", "num_kv_heads", "kv_n_heads")
 TOP_K = ("num_experts_per_tok", "num_experts_per_token", "top_k_experts", "moe_k", "moe_topk")
 EXPERTS = ("num_local_experts", "num_experts", "n_routed_experts", "moe_num_experts")
+POSITIONS = ("max_position_embeddings", "original_max_position_embeddings", "n_positions")
 
 # How a configuration speaks of its layers.
 LAYER_COUNT = re.compile(
@@ -68,6 +72,8 @@ LAYER_SOURCES = ("kv_source_layers",)
 """For each layer, the index of the one that it reads from."""
 LAYER_NUMBERS = ("ple_layer_ids",)
 """Like indices, but counted from 1."""
+BOUNDS = ("time_step_limit",)
+"""Pairs, which say nothing of layers even in a model that has two."""
 
 SMALL_SIZES = (
     # Kept: they count things, or say how often one recurs.
@@ -108,3 +114,7 @@ STATE_SPACE_HEADS = (
     ("num_heads", "head_dim", "expand"),
 )
 """Heads times their width must be the last key's multiple of the hidden size."""
+FEWER_EXPERTS = {"n_group": 2, "num_expert_group": 2, "topk_group": 1, "zero_expert_num": 2}
+"""What goes with six experts, two a token."""
+SQUARE_OF_EXPERTS = frozenset({"keep_window_size"})
+"""It marks a model that finds an expert by row and column, so that their number is a square."""

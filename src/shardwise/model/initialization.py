@@ -105,7 +105,7 @@ def whole_tensors(
     named = build_model(config).named_parameters()
     shapes = {parameter.shape for name, parameter in named if name in names}
 
-    def drop(_module: nn.Module, _name: str, new: nn.Parameter) -> nn.Parameter:
+    def drop(_module: nn.Module, _name: str, new: Any) -> Any:
         is_kept = new.is_meta or new.shape in shapes
         return new if is_kept else nn.Parameter(new.to("meta"), new.requires_grad)
 

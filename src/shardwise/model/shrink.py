@@ -82,7 +82,7 @@ def _of_layers(key: str, value: Any, count: int, kept: Sequence[int]) -> Any:
     if key == "per_layer_config":
         by_index = {int(index): its for index, its in value.items()}
         return {at: by_index[index] for at, index in enumerate(kept) if index in by_index}
-    is_per_layer = isinstance(value, list) and len(value) == count and "limit" not in key[-5:]
+    is_per_layer = isinstance(value, list) and len(value) == count and key not in facts.BOUNDS
     return [value[index] for index in kept] if is_per_layer else value
 
 
@@ -99,9 +99,8 @@ def narrowed(
 ) -> "PreTrainedConfig":
     """With `degrees`, the counts of attention heads and of experts stay as they are."""
     narrower = _Narrower(config, degrees, head_size)
-    small = _edited(
-        config, narrower.narrow, _Narrower(config, degrees, head_size, is_text=False).narrow
-    )
+    for_towers = _Narrower(config, degrees, head_size, is_text=False)
+    small = _edited(config, narrower.narrow, for_towers.narrow)
     for key, value in small.to_dict().items() if small is not text_config(small) else ():
         if re.fullmatch(r".*token_(id|index)", key) and _is_size(value):
             setattr(small, key, narrower.token(value))
@@ -121,10 +120,8 @@ class _Narrower:
         self._heads, self._hidden = setting(config, facts.HEADS), setting(config, facts.HIDDEN_SIZE)
         self._new_hidden = 4 * head_size
         if degrees and self._heads:
-            is_derived = setting(config, ["qk_head_dim", "head_dim"]) in (
-                0,
-                self._hidden // self._heads,
-            )
+            stated = setting(config, ["qk_head_dim", "head_dim"])
+            is_derived = stated in (0, self._hidden // self._heads)
             per_head = head_size if is_derived else math.ceil(self._new_hidden / self._heads)
             self._new_hidden = self._heads * per_head
         self._vocabulary = setting(config, ["vocab_size"])
@@ -164,7 +161,7 @@ class _Narrower:
     def _size(self, key: str, value: int, siblings: Values) -> int:
         if key.endswith(("token_id", "token_ids")):
             return self.token(value)
-        if key in ("max_position_embeddings", "original_max_position_embeddings", "n_positions"):
+        if key in facts.POSITIONS:
             return max(value, _POSITIONS)
         if "vocab_size" in key and value == self._vocabulary:
             return self._new_vocabulary
@@ -181,9 +178,8 @@ class _Narrower:
             return 2 * self._new_hidden
         if facts.HEAD_COUNT.fullmatch(key):
             return self._head_count(key, value, siblings)
-        if key in (*facts.HIDDEN_SIZE, "hidden_size_global") or (
-            facts.WIDTH.fullmatch(key) and value in (self._hidden, siblings.get("hidden_size"))
-        ):
+        is_as_hidden = value in (self._hidden, siblings.get("hidden_size"))
+        if key in facts.HIDDEN_SIZE or (facts.WIDTH.fullmatch(key) and is_as_hidden):
             return self._new_hidden
         if facts.WIDTH.fullmatch(key):
             degrees = self._degrees or Degrees(1, 1)
@@ -202,8 +198,8 @@ class _Narrower:
     @staticmethod
     def _fewer_experts(values: Values) -> None:
         limits = dict.fromkeys(facts.TOP_K, 2) | dict.fromkeys(facts.EXPERTS, 6)
-        limits |= {"n_group": 2, "num_expert_group": 2, "topk_group": 1, "zero_expert_num": 2}
-        if _is_size(values.get("keep_window_size")):  # Its experts form a square.
+        limits |= facts.FEWER_EXPERTS
+        if values.keys() & facts.SQUARE_OF_EXPERTS:
             limits["num_experts"] = 16
         values |= {k: min(values[k], most) for k, most in limits.items() if _is_size(values.get(k))}
 

@@ -82,11 +82,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str]) -> None:
 
 def _converter_knows(model: Any) -> bool:
     """It takes a language model as transformers builds it, with no other head and no adapter."""
-    plain: Any = model_of(model.config.to_dict())
-    return (
-        type(plain) is _own_class(model)
-        and nn.Module.state_dict(plain).keys() == model.state_dict().keys()
-    )
+    plain = model_of(model.config.to_dict())
+    if plain is None or plain.state_dict().keys() != model.state_dict().keys():
+        return False
+    return type(plain) is _own_class(model)
 
 
 def _write_own(model: nn.Module, mesh: Mesh, folder: Path) -> Any:

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Placement, Shard
+from shardwise.model import facts
 from shardwise.model.experts import factor_names, is_experts, is_own_experts, matrices, standing_in
 from shardwise.model.structure import Structure, aliases, within
 from shardwise.model.survey import Survey, is_linear, is_transposed_linear
@@ -100,11 +101,12 @@ def _in_layer(
 
 
 def choose_lora(
-    options: TrainOptions, model: nn.Module, structure: Structure, survey: Survey
+    options: TrainOptions, model: Any, structure: Structure, survey: Survey
 ) -> Lora | None:
     if not options.lora:
         return None
-    found = projections(model, structure, survey)
+    refused = facts.NO_LORA.get(model.config.model_type)
+    found = {n: p for n, p in projections(model, structure, survey).items() if p.name != refused}
     if not found:
         raise UsageError(
             "--lora needs linear layers or experts, but this model's layers have none."

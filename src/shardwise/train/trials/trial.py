@@ -5,11 +5,11 @@ fails gives way to the model's own code. If that fails too, the model is refused
 """
 
 import copy
-import dataclasses
 import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -76,41 +76,34 @@ class _Trial:
         fault = functools.cache(functools.partial(self._fault, survey))
         if fault(FastPaths()) is None:
             return Findings(survey, FastPaths(), depth=depth)
-        # First what the model's own attention can run with, one document a row.
-        plain = [
-            dataclasses.replace(OWN_CODE, experts=e, head=h) for e in (True, False) for h in _HEADS
-        ]
+        # Experts and head first, beside the model's own attention and with one document a row.
+        plain = (
+            FastPaths(False, experts, head, "off") for experts in (True, False) for head in _HEADS
+        )
         paths = next((each for each in plain if fault(each) is None), None)
         if paths is None:
             raise self._refusal(str(fault(OWN_CODE)))
-        notes = []
+        causes = {}
         if not paths.experts:
-            notes.append(
-                f"{_SLOWER['experts']}: {fault(dataclasses.replace(paths, experts=True))}."
-            )
+            causes["experts"] = fault(replace(paths, experts=True))
         if paths.head != "fused":
-            notes.append(
-                f"{_SLOWER[paths.head]}: {fault(dataclasses.replace(paths, head='fused'))}."
-            )
-        if cause := fault(dataclasses.replace(paths, attention=True)):
-            notes.append(f"{_SLOWER['attention']}: {cause}.")
-        together, apart, off = (
-            dataclasses.replace(paths, attention=not cause, packing=packing)
-            for packing in _PACKINGS
-        )
-        if not cause and not fault(together):
-            return Findings(survey, together, tuple(notes), depth)
-        if fault(apart):
-            return Findings(survey, off, (*notes, f"{_SLOWER['off']}: {fault(apart)}."), depth)
-        notes += [] if cause else [f"{_SLOWER['apart']}: {fault(together)}."]
-        return Findings(survey, apart, tuple(notes), depth)
+            causes[paths.head] = fault(replace(paths, head="fused"))
+        causes["attention"] = fault(replace(paths, attention=True))
+        paths = replace(paths, attention=causes["attention"] is None)
+        together, apart = replace(paths, packing="together"), replace(paths, packing="apart")
+        if paths.attention and fault(together) is None:
+            paths = together
+        elif fault(apart) is None:
+            paths, causes["apart"] = apart, fault(together) if paths.attention else None
+        else:
+            causes["off"] = fault(apart)
+        notes = tuple(f"{_SLOWER[name]}: {cause}." for name, cause in causes.items() if cause)
+        return Findings(survey, paths, notes, depth)
 
     def _untried(self) -> Findings:
         """With no values, all that can be shown is that the model's own code takes a step."""
-        model, ids = (
-            build_model(self._config),
-            torch.zeros(1, _SEQ_LEN, dtype=torch.int64, device="meta"),
-        )
+        model = build_model(self._config)
+        ids = torch.zeros(1, _SEQ_LEN, dtype=torch.int64, device="meta")
         try:
             with quietly(), torch.enable_grad(), AssumedValues():
                 model(input_ids=ids, use_cache=False).logits.sum().backward()
@@ -171,7 +164,8 @@ class _Trial:
         assert self._small
         model, packed = self._small[1], paths.packing != "off"
         rows = self._rows(Structure.of(model).sizes.vocabulary, packed=packed)
-        options = TrainOptions(batch=len(rows), router_loss=0.0, attention=self._kernel, **features)  # type: ignore[arg-type]
+        features |= {"attention": self._kernel}
+        options = TrainOptions(batch=len(rows), router_loss=0.0, **features)
         try:
             with quietly(), torch.enable_grad():
                 spec = TrainSpec.of(model.config, Findings(survey, paths), options, _SEQ_LEN)
@@ -204,7 +198,6 @@ class _Trial:
 
 
 _HEADS: tuple[Literal["fused", "chunks", "whole"], ...] = ("fused", "chunks", "whole")
-_PACKINGS: tuple[Literal["together", "apart", "off"], ...] = ("together", "apart", "off")
 _SLOWER = {
     "experts": "The model's own experts run, which is slower and rules out --ep",
     "chunks": "The model's own head runs twice, on chunks of tokens",
@@ -231,7 +224,7 @@ def _our_step(spec: TrainSpec, folder: Path, rows: RandomRows) -> Step:
     """The stages are chained by autograd, so a tied weight's two gradients are added here."""
     batch, tensors = rows.batch(range(len(rows))), starting_tensors(spec, folder)
     micro_batch, shards, buffers = MicroBatch(batch, _CPU), [], []
-    spec = dataclasses.replace(spec, dims=dataclasses.replace(spec.dims, micro_batch=len(rows)))
+    spec = replace(spec, dims=replace(spec.dims, micro_batch=len(rows)))
     flowing = number = torch.zeros(1, dtype=torch.int64)
     for rank in range(spec.dims.pp):
         stage = build_stage(spec, rank, _CPU)
