@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := gmm experts softmax runtime
-SLOW_BENCHMARKS := training checkpoint data plan
+SLOW_BENCHMARKS := training checkpoint data plan trial
 
 .PHONY: demo test lint test-large test-exhaustive models bench bench-all gpu-check constraints
 

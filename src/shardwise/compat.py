@@ -82,6 +82,10 @@ PARAMETER_MARK = "_is_param"
 """The attribute that `nn.Parameter` sets on a tensor of a subclass, whose class it keeps."""
 
 
+def is_view(x: torch.Tensor) -> bool:
+    return x._is_view()
+
+
 def version_of(x: torch.Tensor) -> int:
     """autograd's count of the writes to a tensor and its views."""
     return x._version

@@ -52,6 +52,19 @@ def test_a_model_needs_no_table(tmp_path, model_type, mesh, options):
     run(mesh.size, with_no_table, config, mesh, tmp_path, options)
 
 
+def with_an_addition_in_place(config):
+    whole = random_model(config)
+    model = sw.parallelize(copy.deepcopy(whole), sw.Mesh(tp=2), etp=1)
+    for each in (whole, model):
+        for layer in each.model.layers:
+            layer.mlp.experts.register_forward_hook(lambda _, __, out: out.add_(1))
+    assert_equals_one_process(whole, model)
+
+
+def test_a_model_may_write_to_the_result_of_experts_that_fsdp_shards():
+    run(2, with_an_addition_in_place, tiny_config("mixtral", vocab_size=31))
+
+
 def with_a_completed_table(config, ep):
     whole, mesh = random_model(config), sw.Mesh(tp=2)
     table = sw.complete_table(whole, mesh, IDS, parameters={"q_proj": sw.Shard(0)})

@@ -51,7 +51,10 @@ LAYER_COUNT = re.compile(
 )
 FIRST_LAYERS = (
     "first_k_dense_replace",
+    "loop_layer_index_end",
+    "loop_layer_index_start",
     "max_window_layers",
+    "n_layers_per_attn_res_block",
     "moe_layer_start_index",
     "num_dense_blocks",
     "num_dense_layers",

@@ -15,7 +15,7 @@ from shardwise.model.configs import setting, text_config
 from shardwise.model.experts import is_experts, width_placements
 
 _POSITION = re.compile(
-    r"idx|index|layer_(id|num)|block_id|source_layer|seed|depth|n(um)?_.*(layers?|blocks)$"
+    r"idx|index|layer_(id|num)|block_id|res_block|source_layer|seed|depth|n(um)?_.*(layers?|blocks)$"
 )
 _INDEX = re.compile(r"\b\d+\b")
 

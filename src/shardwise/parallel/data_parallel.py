@@ -6,6 +6,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 import torch
 from torch import nn
 
+from shardwise import compat
 from shardwise.layout import Mesh
 from shardwise.tensor.comm.groups import device_mesh
 
@@ -63,6 +64,7 @@ def shard_over_data(
     # An expert serves every replica's tokens, so its own region does the averaging.
     for module, mesh in expert_replicas.items():
         if not ignored.issuperset(module.parameters()):
+            module.register_forward_hook(_own_memory)
             wrap(module, mesh, 1)
     divisor = replicas.size if average else 1
     blocks = list(dict.fromkeys(_blocks(model)) if layers is None else layers)
@@ -73,6 +75,11 @@ def shard_over_data(
         if is_apart and not ignored.issuperset(block.parameters()):
             wrap(block, replicas, divisor)
     wrap(model, replicas, divisor)
+
+
+def _own_memory(_module: nn.Module, _args: object, output: torch.Tensor) -> torch.Tensor:
+    """A model may add to its experts' result in place, which on a view would drop FSDP2's hook."""
+    return output.clone() if compat.is_view(output) else output
 
 
 def reshard_parameters(model: nn.Module) -> None:
