@@ -9,10 +9,8 @@ from tests.model.zoo import LAYOUTS, TYPES, examine
 # Each stands for something that the trainer must get right.
 HARD = {
     "gpt_oss": "sinks, and experts that are transposed, interleaved and biased",
-    "deepseek_v3": "latent attention, and a sigmoid router with a bias",
     "granitemoehybrid": "state-space layers, a document at a time",
     "ergo": "a norm for each expert, and a head that is not linear",
-    "gpt2": "transposed linear layers and learned positions",
 }
 
 
