@@ -153,10 +153,6 @@ def set_attention(model: torch.nn.Module, name: str) -> None:
             config._attn_implementation = name  # type: ignore[union-attr]
 
 
-def attention_name(config: Any) -> str:
-    return config._attn_implementation
-
-
 def mark_initialized(tensor: Any) -> None:
     """transformers' initialisation then leaves it alone."""
     tensor._is_hf_initialized = True

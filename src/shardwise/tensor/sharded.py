@@ -102,6 +102,11 @@ def layout_of(tensor: Tensor) -> Layout | None:
     return tensor._sharding.layout if isinstance(tensor, ShardedTensor) else None
 
 
+def whole(x: Tensor) -> Tensor:
+    """`x.full()`, for a tensor that may be plain already."""
+    return x.full() if isinstance(x, ShardedTensor) else x
+
+
 def tag(fresh: Tensor, sharding: Sharding) -> ShardedTensor:
     """Turns a tensor that nobody else holds into a sharded one.
 

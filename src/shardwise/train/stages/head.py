@@ -16,7 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
 from shardwise.tensor.api import from_local
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor, whole
 from shardwise.train.linear import Linear
 from shardwise.train.stages.loss import Logits, chunk_size, summed_cross_entropy
 from shardwise.train.stages.micro_batch import MicroBatch
@@ -73,21 +73,21 @@ class Head:
         """`logits` is what the model returned."""
         if self._mode == "whole":
             predicting = logits.flatten(0, 1).index_select(0, batch.predicting)
-            return _whole(F.cross_entropy(predicting.float(), batch.targets, reduction="sum"))
+            return whole(F.cross_entropy(predicting.float(), batch.targets, reduction="sum"))
         hidden, self._hidden = self._hidden, None
         if hidden is None:
             raise UsageError("it makes its logits without calling its head")
         finish = self._finish = self._finish or _Finish.of(self._probe, logits)
         if self._mode == "fused":
             return self._fused(hidden, batch, finish)
-        predicting = _whole(hidden).flatten(0, 1).index_select(0, batch.predicting)
+        predicting = whole(hidden).flatten(0, 1).index_select(0, batch.predicting)
         chunks = zip(predicting.split(self._chunk), batch.targets.split(self._chunk), strict=True)
         loss_of = functools.partial(checkpoint, self._of_chunk, finish, use_reentrant=False)
         return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
 
     def _of_chunk(self, finish: _Finish, hidden: Tensor, targets: Tensor) -> Tensor:
         logits = finish(self._forward(hidden[None])[0])
-        return _whole(F.cross_entropy(logits, targets, reduction="sum"))
+        return whole(F.cross_entropy(logits, targets, reduction="sum"))
 
     def _fused(self, hidden: Tensor, batch: MicroBatch, finish: _Finish) -> Tensor:
         if finish.width != self._probe.shape[-1]:
@@ -102,10 +102,6 @@ class Head:
 
 def _sharded(x: Tensor, mesh: Mesh) -> ShardedTensor:
     return x if isinstance(x, ShardedTensor) else from_local(x, mesh, [Replicate()], x.shape)
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full() if isinstance(x, ShardedTensor) else x
 
 
 def _local(x: Any) -> Any:

@@ -13,7 +13,7 @@ from shardwise import compat
 from shardwise.model import documents
 from shardwise.model.survey import Router
 from shardwise.tensor.api import from_local
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.tensor.sharded import ShardedTensor, whole
 from shardwise.train.stages.micro_batch import MicroBatch
 
 _NO_EXPERT = -1
@@ -35,10 +35,10 @@ class RouterHook:
         batch, (hidden, ids, weights) = documents.current.get(), inputs
         assert isinstance(batch, MicroBatch)
         logits, self._logits = self._logits, None
-        counts_BE = _counts(_whole(ids), batch.real, self._experts)
+        counts_BE = _counts(whole(ids), batch.real, self._experts)
         loss = counts_BE.new_zeros((), dtype=torch.float32)
         if self._router and logits is not None:
-            scores = _whole(logits).float().view(*batch.real.shape, -1)
+            scores = whole(logits).float().view(*batch.real.shape, -1)
             scores = (
                 scores.softmax(2) if self._router.is_softmax else normalize(scores.sigmoid(), 1, 2)
             )
@@ -67,10 +67,6 @@ def _balance_loss(probabilities_BSE: Tensor, counts_BE: Tensor, real_BS: Tensor)
     mass_BE = (probabilities_BSE * real_BS[:, :, None]).sum(dim=1)
     tokens_B = real_BS.sum(dim=1).clamp(min=1)
     return counts_BE.shape[1] * ((counts_BE * mass_BE).sum(dim=1) / tokens_B**2).sum()
-
-
-def _whole(x: Tensor) -> Tensor:
-    return x.full() if isinstance(x, ShardedTensor) else x
 
 
 def _carrying(x: Tensor, loss: Tensor) -> Tensor:
