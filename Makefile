@@ -5,7 +5,11 @@ BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.
 BENCHMARKS := gmm experts softmax runtime
 SLOW_BENCHMARKS := training checkpoint data plan trial
 
-.PHONY: demo test lint test-large test-exhaustive models bench bench-all gpu-check constraints
+JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
+OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)
+
+.PHONY: demo test lint test-large test-exhaustive test-jax test-torchax models bench bench-all
+.PHONY: gpu-check tpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
@@ -25,6 +29,20 @@ test-large: .venv/tools
 test-exhaustive: .venv/tools
 	$(BIN)/pytest -m exhaustive
 
+# The oldest JAX that we declare, and the newest that this Python can have.
+test-jax: .venv/tools
+	for pin in '==$(OLDEST_JAX)' ''; do \
+		rm -rf .venv/jax && \
+		$(BIN)/python -m pip install --quiet --target .venv/jax "jax$$pin" "jaxlib$$pin" && \
+		PYTHONPATH=.venv/jax $(BIN)/pytest -n 2 $(JAX_TESTS) -k 'pallas or jax' || exit; \
+	done
+
+# torchax 0.0.13 does not import on torch 2.13, so it has an environment of its own.
+test-torchax: | $(BIN)/python
+	$(PYTHON) -m venv .venv/torchax
+	.venv/torchax/bin/pip install --quiet 'torch<2.13' torchax flax hypothesis pytest -e '.[pallas]'
+	.venv/torchax/bin/pytest tests/torchax
+
 models: .venv/tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.models $(TYPES)
 
@@ -37,6 +55,9 @@ bench-all: bench
 # With the machine's own Python and packages: a GPU host may have no network.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py
+
+tpu-check:
+	PYTHONPATH=src $(PYTHON) -m scripts.tpu_check
 
 # Pins what is installed now. Local version labels, such as +cpu, belong to one machine.
 constraints: .venv/tools

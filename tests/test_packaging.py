@@ -22,8 +22,9 @@ def python(*arguments, cwd=ROOT, **environment):
     return done
 
 
-def test_importing_loads_neither_transformers_nor_triton():
-    code = "import sys, shardwise; print({'transformers', 'triton'} & set(sys.modules))"
+def test_importing_loads_no_heavy_library():
+    code = "import sys, shardwise.apex, shardwise.xla\n"
+    code += "print({'transformers', 'triton', 'jax'} & set(sys.modules))"
     assert python("-c", code).stdout == "set()\n"
 
 

@@ -8,6 +8,7 @@ import typing
 import typer.main
 
 import shardwise
+from shardwise import apex, jax, xla
 from shardwise.cli.main import app
 
 
@@ -18,11 +19,15 @@ def _parameters(function):
     ]
 
 
+def _exports():
+    for prefix, module in {"": shardwise, "apex.": apex, "jax.": jax, "xla.": xla}.items():
+        yield from ((prefix + name, getattr(module, name)) for name in module.__all__)
+
+
 def python_names():
     """Each name's parameters as [name, kind, default]. A name that takes none has None."""
     names = {}
-    for name in shardwise.__all__:
-        value = getattr(shardwise, name)
+    for name, value in _exports():
         if not inspect.isclass(value):
             names[name] = _parameters(value)
             continue

@@ -387,6 +387,7 @@ def _kernels():
             transpose_rhs=True,
             group_offset=1,
             existing_out=out,
+            tiling=[8, 128, 128],
         ),
         *(lhs, real(3, 2, 3), real(7, 2)),
     )
@@ -400,6 +401,7 @@ def _kernels():
             group_offset=torch.tensor(1),
             num_actual_groups=3,
             existing_out=out,
+            tiling=(8, 128, 128),
         ),
         *(real(3, 7), real(7, 2), rhs),
     )

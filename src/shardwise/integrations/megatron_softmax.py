@@ -1,17 +1,22 @@
-"""The softmax classes and functions of apex and Megatron, on `scaled_softmax`."""
+"""The softmax module and functions of apex and Megatron, on `scaled_softmax`, at any shape.
+
+`shardwise.apex` adds their other names, and their checks.
+"""
 
 import enum
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.errors import UsageError
-from shardwise.ops.operands import widen
+from shardwise.ops.operands import autocast, widen, without_autocast
 from shardwise.ops.softmax import scaled_softmax
 from shardwise.ops.softmax.api import window_bounds
 
 MaskFunction = Callable[[Tensor, Tensor], Tensor]
+Scale = float | Tensor | None
 
 
 class AttnMaskType(enum.Enum):
@@ -28,14 +33,35 @@ class AttnMaskType(enum.Enum):
 _IS_CAUSAL = {kind.name: "causal" in kind.name for kind in AttnMaskType}
 
 
-def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: float | None) -> Tensor:
-    """Softmax of `inputs * scale`, hiding the keys where `mask` is true."""
-    return scaled_softmax(inputs, mask, _or_one(scale))
+class Refusal(UsageError, RuntimeError, AssertionError):
+    """A bad argument, as apex raises it and as Megatron asserts it."""
 
 
-def scaled_upper_triang_masked_softmax(inputs: Tensor, _: object, scale: float | None) -> Tensor:
+def softmax_in_own_dtype(
+    inputs: Tensor, mask: Tensor | None, scale: Scale, **options: Any
+) -> Tensor:
+    """`scaled_softmax`, which autocast does not widen, as it does not widen their kernels."""
+    with without_autocast(inputs):
+        return scaled_softmax(inputs, mask, as_number(scale), **options)
+
+
+def as_number(scale: Scale) -> float:
+    if scale is None:
+        return 1.0
+    return float(scale) if isinstance(scale, Tensor) else scale
+
+
+def scaled_masked_softmax(inputs: Tensor, mask: Tensor | None, scale: Scale) -> Tensor:
+    """Softmax of `inputs * scale`, hiding the keys where `mask` is true.
+
+    Under autocast, `inputs` and so the result are in its dtype.
+    """
+    return softmax_in_own_dtype(autocast(inputs), mask, scale)
+
+
+def scaled_upper_triang_masked_softmax(inputs: Tensor, _: object, scale: Scale) -> Tensor:
     """Causal softmax of `inputs * scale`. As in apex, the second argument is ignored."""
-    return scaled_softmax(inputs, None, _or_one(scale), causal=True)
+    return softmax_in_own_dtype(autocast(inputs), None, scale, causal=True)
 
 
 class FusedScaleMaskSoftmax(nn.Module):
@@ -47,7 +73,8 @@ class FusedScaleMaskSoftmax(nn.Module):
     Args:
         input_in_fp16, input_in_bf16: With `softmax_in_fp32`, the dtype of the result.
         attn_mask_type: A member of this library's, apex's or Megatron's `AttnMaskType`.
-        scaled_masked_softmax_fusion: The kernel is fused either way.
+        scaled_masked_softmax_fusion: The kernel is fused either way. With a 16-bit input flag,
+            it means that autocast casts the input to its dtype.
         mask_func: `mask_func(scores, mask)`. The kernel does its work if it hides where a bool
             mask is true, or adds a float mask. Any other is called on the scaled scores.
         softmax_in_fp32: The arithmetic is fp32 either way.
@@ -68,10 +95,10 @@ class FusedScaleMaskSoftmax(nn.Module):
     ) -> None:
         super().__init__()
         if input_in_fp16 and input_in_bf16:
-            raise UsageError("input_in_fp16 and input_in_bf16 are both set. Set at most one.")
+            raise Refusal("input_in_fp16 and input_in_bf16 are both set. Set at most one.")
         if scale is not None and not softmax_in_fp32:
-            raise UsageError(f"scale={scale!r} needs softmax_in_fp32=True. Set it, or pass None.")
-        _is_causal(attn_mask_type)
+            raise Refusal(f"scale={scale!r} needs softmax_in_fp32=True. Set it, or pass None.")
+        is_causal(attn_mask_type)
         window_bounds(window_size)
         self.input_in_fp16 = input_in_fp16
         self.input_in_bf16 = input_in_bf16
@@ -89,20 +116,8 @@ class FusedScaleMaskSoftmax(nn.Module):
         self, input: Tensor, mask: Tensor | None, softmax_offset: Tensor | None = None
     ) -> Tensor:
         """`input` is [batch, heads, sq, sk], and `softmax_offset` a sink logit for each head."""
-        scores, scale, dtype = input, _or_one(self.scale), input.dtype
-        if mask is not None and self.mask_func is not None and not self._fuses(mask):
-            scores, mask, scale = self.mask_func(widen(scores) * scale, mask), None, 1.0
-        weights = scaled_softmax(
-            scores,
-            mask,
-            scale,
-            causal=_is_causal(self.attn_mask_type),
-            window=self.window_size,
-            sink=None if softmax_offset is None else softmax_offset.to(input.device).reshape(-1),
-        )
-        if self.input_in_float16 and self.softmax_in_fp32:
-            dtype = torch.float16 if self.input_in_fp16 else torch.bfloat16
-        return weights.to(dtype)
+        is_fused = self.scaled_masked_softmax_fusion and self.input_in_float16
+        return self._weights(autocast(input) if is_fused else input, mask, softmax_offset)
 
     # Their two paths, which subclasses and tests call by name, are one here.
     forward_fused_softmax = forward_torch_softmax = forward
@@ -110,6 +125,22 @@ class FusedScaleMaskSoftmax(nn.Module):
     def is_kernel_available(self, mask: Tensor | None, b: int, np: int, sq: int, sk: int) -> bool:
         """Always: the kernel takes every size."""
         return True
+
+    def _weights(self, input: Tensor, mask: Tensor | None, offset: Tensor | None) -> Tensor:
+        scores, scale, dtype = input, self.scale, input.dtype
+        if mask is not None and self.mask_func is not None and not self._fuses(mask):
+            scores, mask, scale = self.mask_func(widen(scores) * as_number(scale), mask), None, None
+        weights = softmax_in_own_dtype(
+            scores,
+            mask,
+            scale,
+            causal=is_causal(self.attn_mask_type),
+            window=self.window_size,
+            sink=None if offset is None else offset.to(input.device).reshape(-1),
+        )
+        if self.input_in_float16 and self.softmax_in_fp32:
+            dtype = torch.float16 if self.input_in_fp16 else torch.bfloat16
+        return weights.to(dtype)
 
     def _fuses(self, mask: Tensor) -> bool:
         return self._fuses_float_masks if mask.is_floating_point() else self._fuses_bool_masks
@@ -128,7 +159,7 @@ class FusedScaleMaskSoftmax(nn.Module):
         return kept == 0.5 and (masked == -1.0 if mask_dtype.is_floating_point else masked < -999)
 
 
-def _is_causal(mask_type: enum.Enum) -> bool:
+def is_causal(mask_type: enum.Enum) -> bool:
     """Goes by name, since each library has an enum of its own."""
     name = getattr(mask_type, "name", None)
     if name not in _IS_CAUSAL:
@@ -137,7 +168,3 @@ def _is_causal(mask_type: enum.Enum) -> bool:
             f"{', '.join(_IS_CAUSAL)}."
         )
     return _IS_CAUSAL[name]
-
-
-def _or_one(scale: float | None) -> float:
-    return 1.0 if scale is None else scale

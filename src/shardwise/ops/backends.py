@@ -11,6 +11,7 @@ may be as costly as a trial run.
 
 import functools
 import importlib
+import importlib.util
 import warnings
 from types import ModuleType
 
@@ -18,8 +19,8 @@ import torch
 
 from shardwise.errors import UsageError, did_you_mean
 
-NAMES = ("cpu", "triton", "reference")
-_FASTEST_BY_DEVICE = {"cpu": "cpu", "cuda": "triton"}
+NAMES = ("cpu", "triton", "pallas", "reference")
+_FASTEST_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas"}
 _FAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -31,9 +32,14 @@ def check_name(backend: str | None) -> None:
         )
 
 
+def is_torchax(tensor: torch.Tensor) -> bool:
+    """Such a tensor passes the back ends by: see `torchax.py`."""
+    return tensor.device.type == "jax"
+
+
 def load(op: str, backend: str | None, device: torch.device, dtype: torch.dtype) -> ModuleType:
     """The module that holds the kernels of the back end that `choose` picks."""
-    return _module(op, choose(op, backend, device, dtype))
+    return module(op, choose(op, backend, device, dtype))
 
 
 def choose(op: str, backend: str | None, device: torch.device, dtype: torch.dtype) -> str:
@@ -47,12 +53,14 @@ def choose(op: str, backend: str | None, device: torch.device, dtype: torch.dtyp
             )
         return backend
     fastest = _FASTEST_BY_DEVICE.get(device.type)
-    if fastest is None or dtype not in _FAST_DTYPES:
+    if fastest is None:
+        reason = "no fast back end runs there"
+    elif dtype not in _FAST_DTYPES:
         return "reference"
-    if reason := obstacle(op, fastest, device, dtype):
-        _warn_once(f"Shardwise is using its slow reference kernels on {device.type}: {reason}.")
-        return "reference"
-    return fastest
+    elif (reason := obstacle(op, fastest, device, dtype)) is None:
+        return fastest
+    _warn_once(f"Shardwise is using its slow reference kernels on {device.type}: {reason}.")
+    return "reference"
 
 
 @functools.cache
@@ -64,15 +72,18 @@ def obstacle(op: str, backend: str, device: torch.device, dtype: torch.dtype) ->
         return "it takes float32, bfloat16 and float16"
     if backend == "cpu" and device.type != "cpu":
         return "it takes tensors on the CPU"
+    if importlib.util.find_spec(f"shardwise.ops.{op}.{backend}") is None:
+        return f"the {backend} back end has no {op}"
     try:
-        module = _module(op, backend)
+        kernels = module(op, backend)
     except ImportError as error:
-        return f"the {backend} back end cannot be imported ({error})"
-    return module.obstacle(device, dtype)
+        fix = ", and needs: pip install 'shardwise[pallas]'" if backend == "pallas" else ""
+        return f"the {backend} back end cannot be imported ({error}){fix}"
+    return kernels.obstacle(device, dtype)
 
 
 @functools.cache
-def _module(op: str, backend: str) -> ModuleType:
+def module(op: str, backend: str) -> ModuleType:
     return importlib.import_module(f"shardwise.ops.{op}.{backend}")
 
 

@@ -1,5 +1,7 @@
 """Checks and casts that every op applies to its operands."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from torch import Tensor
 
@@ -43,12 +45,21 @@ def check_same(attribute: str, **tensors: Tensor | None) -> None:
 
 def autocast(tensor: Tensor) -> Tensor:
     """The tensor as autocast would hand it to `linear`."""
-    device = tensor.device.type
-    if device == "meta" or tensor.dtype == torch.float64 or not torch.is_autocast_enabled(device):
+    if tensor.dtype == torch.float64 or not _is_autocast(tensor):
         return tensor
-    return tensor.to(torch.get_autocast_dtype(device))
+    return tensor.to(torch.get_autocast_dtype(tensor.device.type))
+
+
+def without_autocast(tensor: Tensor) -> AbstractContextManager[object]:
+    """Inside the block, autocast is off on the tensor's device."""
+    is_on = _is_autocast(tensor)
+    return torch.autocast(tensor.device.type, enabled=False) if is_on else nullcontext()
+
+
+def _is_autocast(tensor: Tensor) -> bool:
+    return tensor.device.type != "meta" and torch.is_autocast_enabled(tensor.device.type)
 
 
 def widen(tensor: Tensor) -> Tensor:
     """The tensor in the dtype that its sums are kept in."""
-    return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
+    return tensor if tensor.dtype == torch.float64 else tensor.to(torch.float32)

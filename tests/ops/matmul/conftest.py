@@ -1,4 +1,5 @@
 import contextlib
+from importlib.util import find_spec
 
 import pytest
 import torch
@@ -7,10 +8,13 @@ from shardwise.ops import native
 from tests.gpu.device import DEVICE, needs_triton
 from tests.ops.matmul.suite import Backend
 
+needs_jax = pytest.mark.skipif(not find_spec("jax"), reason="needs JAX")
 BACKENDS = [
     pytest.param(Backend("reference"), id="reference"),
     *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
     pytest.param(Backend("triton", DEVICE, 4, DEVICE != "cpu"), id="triton", marks=needs_triton),
+    pytest.param(Backend("pallas", examples=4, large=False), id="pallas", marks=needs_jax),
+    pytest.param(Backend("pallas"), id="pallas-whole", marks=[needs_jax, pytest.mark.exhaustive]),
 ]
 
 

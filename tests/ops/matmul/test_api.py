@@ -126,7 +126,7 @@ def test_gmm_and_tgmm_differentiate_twice_in_fp64():
 
 def test_the_ops_keep_torch_librarys_rules():
     checks = ("test_schema", "test_autograd_registration", "test_faketensor")
-    lhs, rest = random((4, 3)), (SIZES, None, None, torch.float32, None)
+    lhs, rest = random((4, 3)), (SIZES, None, None, torch.float32, None, None)
     torch.library.opcheck(library.gmm_op, (lhs, random((2, 3, 5)), *rest), test_utils=checks)
     torch.library.opcheck(library.tgmm_op, (lhs.T, lhs, *rest, 2), test_utils=checks)
     ids, (x, weights, gate_up, down) = layer()

@@ -33,7 +33,7 @@ def experts(
         gate_up: [E, 2F, H], each expert's gate rows and then its up rows.
         down: [E, H, F].
         activation: "silu", "gelu", "gelu_tanh" or "relu".
-        backend: "cpu", "triton", "reference", or None for the fastest.
+        backend: "cpu", "triton", "pallas", "reference", or None for the fastest.
     """
     tensors = (x, expert_ids, expert_weights, gate_up, down)
     if has_torch_function(tensors):
@@ -78,18 +78,15 @@ def lora_experts(
     _check_layer(*tensors)
     x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
     check_same("dtype", x=x, gate_up=gate_up, down=down)
-    out, _ = experts_op(
-        x,
-        expert_weights,
-        gate_up,
-        *_adapter("gate_up_lora", gate_up_lora, gate_up),
-        down,
-        *_adapter("down_lora", down_lora, down),
-        *route(expert_ids, gate_up.shape[0]),
-        scale,
-        activation,
-        backend,
-    )
+    first = gate_up, *_adapter("gate_up_lora", gate_up_lora, gate_up)
+    second = down, *_adapter("down_lora", down_lora, down)
+    options = scale, activation, backend
+    if backends.is_torchax(x):
+        from shardwise.ops import torchax
+
+        return torchax.experts((x, expert_ids, expert_weights), (first, second), *options)
+    routing = route(expert_ids, gate_up.shape[0])
+    out, _ = experts_op(x, expert_weights, *first, *second, *routing, *options)
     return out
 
 

@@ -19,6 +19,7 @@ from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import Routing, route
 from shardwise.ops.experts.steps import Steps
 from shardwise.ops.gmm import triton as gmm_kernels
+from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use, row_product
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
 from shardwise.ops.triton.group_sum import group_sum
@@ -86,7 +87,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return first_use.obstacle(_trial, sys.modules[__name__], reference, device, dtype)
 
 
-def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | None]:
+def _trial(kernels: ModuleType, inputs: Inputs) -> dict[str, Tensor | None]:
     sizes, hidden, width, rank = inputs.group_sizes, inputs.depth, inputs.width, 16
     first = [expert for expert, size in enumerate(sizes) for _ in range(size)]
     second = [len(sizes) - 1 if token % 3 == 0 else -1 for token in range(len(first))]

@@ -1,5 +1,7 @@
 """The public grouped matmuls: everything is checked here, then dispatched."""
 
+from collections.abc import Sequence
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -18,6 +20,7 @@ from shardwise.ops.operands import (
     check_shape,
     check_tensor,
 )
+from shardwise.ops.tiling import checked_tiling
 
 
 def gmm(
@@ -30,6 +33,7 @@ def gmm(
     existing_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    tiling: Sequence[int] | None = None,
 ) -> Tensor:
     """Multiply each group of consecutive rows by its own matrix: [m, k] x [g, k, n] -> [m, n].
 
@@ -41,7 +45,8 @@ def gmm(
         existing_out: Supplies the rows that are in no local group, which are otherwise zero.
             It is not written.
         out_dtype: By default, that of `lhs`.
-        backend: "cpu", "triton", "reference", or None for the fastest.
+        backend: "cpu", "triton", "pallas", "reference", or None for the fastest.
+        tiling: Pallas's tile sizes along m, k and n, in place of those fitted to the chip.
     """
     tensors = (lhs, rhs, group_sizes, group_offset, existing_out)
     if has_torch_function(tensors):
@@ -56,12 +61,18 @@ def gmm(
             existing_out=existing_out,
             out_dtype=out_dtype,
             backend=backend,
+            tiling=tiling,
         )
-    backends.check_name(backend)
+    choice = _choice(backend, tiling)
     lhs, rhs = _gmm_operands(lhs, rhs, transpose_rhs)
     offset = _offset(group_sizes, group_offset, rhs.shape[0], lhs)
     existing, out_dtype = _output(existing_out, out_dtype, lhs, (lhs.shape[0], rhs.shape[2]))
-    return library.gmm_op(lhs, rhs, group_sizes, offset, existing, out_dtype, backend)
+    arguments = (lhs, rhs, group_sizes, offset, existing, out_dtype, *choice)
+    if backends.is_torchax(lhs):
+        from shardwise.ops import torchax
+
+        return torchax.gmm(*arguments, transpose_rhs)
+    return library.gmm_op(*arguments)
 
 
 def tgmm(
@@ -74,6 +85,7 @@ def tgmm(
     existing_out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     backend: str | None = None,
+    tiling: Sequence[int] | None = None,
 ) -> Tensor:
     """Sum over each group's rows apart: [k, m] x [m, n] -> [g, k, n], the gradient of `gmm`'s rhs.
 
@@ -98,8 +110,9 @@ def tgmm(
             existing_out=existing_out,
             out_dtype=out_dtype,
             backend=backend,
+            tiling=tiling,
         )
-    backends.check_name(backend)
+    choice = _choice(backend, tiling)
     check_tensor("lhs", lhs, "k, m", FLOATS)
     check_tensor("rhs", rhs, "m, n", FLOATS)
     check_tensor("group_sizes", group_sizes, "groups", INTEGERS)
@@ -115,7 +128,12 @@ def tgmm(
     offset = _offset(group_sizes, group_offset, groups, lhs)
     shape = (groups, lhs.shape[0], rhs.shape[1])
     existing, out_dtype = _output(existing_out, out_dtype, lhs, shape)
-    return library.tgmm_op(lhs, rhs, group_sizes, offset, existing, out_dtype, backend, groups)
+    arguments = (lhs, rhs, group_sizes, offset, existing, out_dtype, *choice, groups)
+    if backends.is_torchax(lhs):
+        from shardwise.ops import torchax
+
+        return torchax.tgmm(*arguments)
+    return library.tgmm_op(*arguments)
 
 
 def gmm_backward(
@@ -127,6 +145,7 @@ def gmm_backward(
     transpose_rhs: bool = False,
     group_offset: int | Tensor | None = None,
     backend: str | None = None,
+    tiling: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     """The gradients of `gmm`'s lhs and rhs, in their shapes and dtypes, given the output's."""
     tensors = (grad, lhs, rhs, group_sizes, group_offset)
@@ -141,8 +160,9 @@ def gmm_backward(
             transpose_rhs=transpose_rhs,
             group_offset=group_offset,
             backend=backend,
+            tiling=tiling,
         )
-    backends.check_name(backend)
+    choice = _choice(backend, tiling)
     rows, weights = _gmm_operands(lhs, rhs, transpose_rhs)
     groups = weights.shape[0]
     offset = _offset(group_sizes, group_offset, groups, rows)
@@ -150,11 +170,23 @@ def gmm_backward(
     check_shape("grad", grad, (rows.shape[0], weights.shape[2]), "that of gmm's output")
     check_same("device", lhs=lhs, grad=grad)
     grad = grad.to(rows.dtype)
-    grad_lhs = library.lhs_gradient(grad, weights, group_sizes, offset, backend)
+    if backends.is_torchax(lhs):
+        from shardwise.ops import torchax
+
+        rest = (group_sizes, offset, None, rows.dtype, *choice)
+        left, right = (grad, rows) if transpose_rhs else (rows, grad)
+        grad_lhs = torchax.gmm(grad, weights.mT, *rest, not transpose_rhs)
+        return grad_lhs, torchax.tgmm(left.T, right, *rest, groups)
+    grad_lhs = library.lhs_gradient(grad, weights, group_sizes, offset, choice)
     grad_rhs = library.rhs_gradient(
-        grad, rows, group_sizes, offset, backend, groups, library.is_transposed(weights)
+        grad, rows, group_sizes, offset, choice, groups, library.is_transposed(weights)
     )
     return grad_lhs.to(lhs.dtype), (grad_rhs.mT if transpose_rhs else grad_rhs).to(rhs.dtype)
+
+
+def _choice(backend: str | None, tiling: Sequence[int] | None) -> library.Choice:
+    backends.check_name(backend)
+    return backend, checked_tiling(tiling)
 
 
 def _gmm_operands(lhs: Tensor, rhs: Tensor, transpose_rhs: bool) -> tuple[Tensor, Tensor]:

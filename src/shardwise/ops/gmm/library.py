@@ -1,20 +1,33 @@
 """`gmm` and `tgmm` as torch.library ops. Each one's gradients are calls of the two."""
 
-from types import ModuleType
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.ops import backends
-from shardwise.ops.gmm import reference
 from shardwise.ops.gmm.bounds import group_bounds
 
+Choice = tuple[str | None, tuple[int, int, int] | None]
+"""The back end and the tiling, which the gradients' products inherit."""
 
-def _kernels(backend: str | None, lhs: Tensor, rhs: Tensor, groups: int) -> ModuleType:
-    """Fast kernels never see an empty operand."""
-    chosen = backends.load("gmm", backend, lhs.device, lhs.dtype)
-    return chosen if lhs.numel() and rhs.numel() and groups else reference
+
+def _kernel(
+    name: str,
+    backend: str | None,
+    tiling: Sequence[int] | None,
+    lhs: Tensor,
+    rhs: Tensor,
+    groups: int,
+) -> Callable[..., Tensor]:
+    """Fast kernels never see an empty operand, and only Pallas's take a tiling."""
+    backend = backends.choose("gmm", backend, lhs.device, lhs.dtype)
+    if not (lhs.numel() and rhs.numel() and groups):
+        backend = "reference"
+    kernel = getattr(backends.module("gmm", backend), name)
+    return partial(kernel, tiling=tiling) if backend == "pallas" else kernel
 
 
 @torch.library.custom_op("shardwise::gmm", mutates_args=())
@@ -26,9 +39,11 @@ def gmm_op(
     existing: Tensor | None,
     out_dtype: torch.dtype,
     backend: str | None,
+    tiling: Sequence[int] | None,
 ) -> Tensor:
     bounds = group_bounds(sizes, offset, len(rhs), lhs)
-    return _kernels(backend, lhs, rhs, len(rhs)).gmm(lhs, rhs, bounds, existing, out_dtype)
+    kernel = _kernel("gmm", backend, tiling, lhs, rhs, len(rhs))
+    return kernel(lhs, rhs, bounds, existing, out_dtype)
 
 
 @torch.library.custom_op("shardwise::tgmm", mutates_args=())
@@ -40,28 +55,30 @@ def tgmm_op(
     existing: Tensor | None,
     out_dtype: torch.dtype,
     backend: str | None,
+    tiling: Sequence[int] | None,
     groups: int,
 ) -> Tensor:
     bounds = group_bounds(sizes, offset, groups, rhs)
-    return _kernels(backend, lhs, rhs, groups).tgmm(lhs, rhs, bounds, existing, out_dtype)
+    kernel = _kernel("tgmm", backend, tiling, lhs, rhs, groups)
+    return kernel(lhs, rhs, bounds, existing, out_dtype)
 
 
 @gmm_op.register_fake
 def _gmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
-    _, _, _, out_dtype, _ = rest
+    _, _, _, out_dtype, _, _ = rest
     return lhs.new_empty(lhs.shape[0], rhs.shape[2], dtype=out_dtype)
 
 
 @tgmm_op.register_fake
 def _tgmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
-    _, _, _, out_dtype, _, groups = rest
+    _, _, _, out_dtype, _, _, groups = rest
     return lhs.new_empty(groups, lhs.shape[0], rhs.shape[1], dtype=out_dtype)
 
 
 def lhs_gradient(
-    grad: Tensor, rhs: Tensor, sizes: Tensor, offset: Tensor | None, backend: str | None
+    grad: Tensor, rhs: Tensor, sizes: Tensor, offset: Tensor | None, choice: Choice
 ) -> Tensor:
-    return gmm_op(grad, rhs.mT, sizes, offset, None, rhs.dtype, backend)
+    return gmm_op(grad, rhs.mT, sizes, offset, None, rhs.dtype, *choice)
 
 
 def rhs_gradient(
@@ -69,14 +86,14 @@ def rhs_gradient(
     lhs: Tensor,
     sizes: Tensor,
     offset: Tensor | None,
-    backend: str | None,
+    choice: Choice,
     groups: int,
     transposed: bool,
 ) -> Tensor:
     """The gradient comes in the weights' memory order, so that autograd need not copy it."""
     if transposed:
-        return tgmm_op(grad.T, lhs, sizes, offset, None, lhs.dtype, backend, groups).mT
-    return tgmm_op(lhs.T, grad, sizes, offset, None, lhs.dtype, backend, groups)
+        return tgmm_op(grad.T, lhs, sizes, offset, None, lhs.dtype, *choice, groups).mT
+    return tgmm_op(lhs.T, grad, sizes, offset, None, lhs.dtype, *choice, groups)
 
 
 def is_transposed(rhs: Tensor) -> bool:
@@ -84,8 +101,8 @@ def is_transposed(rhs: Tensor) -> bool:
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    lhs, rhs, sizes, offset, _, _, ctx.backend = inputs[:7]
-    ctx.dtype = lhs.dtype
+    lhs, rhs, sizes, offset = inputs[:4]
+    ctx.dtype, ctx.choice = lhs.dtype, inputs[6:8]
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(
         lhs if rhs.requires_grad else None, rhs if lhs.requires_grad else None, sizes, offset
@@ -100,13 +117,13 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[4]:
         # A product with no terms zeroes the local groups' rows and passes the others on.
         nothing = grad.new_empty(ctx.groups, 0, grad.shape[1])
-        grad_existing = gmm_op(grad[:, :0], nothing, sizes, offset, grad, grad.dtype, ctx.backend)
+        grad_existing = gmm_op(grad[:, :0], nothing, sizes, offset, grad, grad.dtype, *ctx.choice)
     grad = grad.to(ctx.dtype)
     if ctx.needs_input_grad[0]:
-        grad_lhs = lhs_gradient(grad, rhs, sizes, offset, ctx.backend)
+        grad_lhs = lhs_gradient(grad, rhs, sizes, offset, ctx.choice)
     if ctx.needs_input_grad[1]:
-        grad_rhs = rhs_gradient(grad, lhs, sizes, offset, ctx.backend, ctx.groups, ctx.transposed)
-    return grad_lhs, grad_rhs, None, None, grad_existing, None, None
+        grad_rhs = rhs_gradient(grad, lhs, sizes, offset, ctx.choice, ctx.groups, ctx.transposed)
+    return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None
 
 
 def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -115,10 +132,10 @@ def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     grad_existing = grad if ctx.needs_input_grad[4] else None
     grad = grad.to(ctx.dtype)
     if ctx.needs_input_grad[0]:
-        grad_lhs = lhs_gradient(rhs, grad, sizes, offset, ctx.backend).T
+        grad_lhs = lhs_gradient(rhs, grad, sizes, offset, ctx.choice).T
     if ctx.needs_input_grad[1]:
-        grad_rhs = gmm_op(lhs.T, grad, sizes, offset, None, ctx.dtype, ctx.backend)
-    return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None
+        grad_rhs = gmm_op(lhs.T, grad, sizes, offset, None, ctx.dtype, *ctx.choice)
+    return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None, None
 
 
 gmm_op.register_autograd(_gmm_backward, setup_context=_save)

@@ -1,13 +1,12 @@
 """Grouped matmul in Triton. `reference` gives the meanings."""
 
-import itertools
 import sys
-from types import ModuleType
 
 import torch
 from torch import Tensor
 
 from shardwise.ops.gmm import reference
+from shardwise.ops.gmm.trial import trial
 from shardwise.ops.triton import first_use, row_product
 from shardwise.ops.triton.group_sum import group_sum
 from shardwise.ops.triton.row_product import Epilogue
@@ -36,16 +35,4 @@ def tgmm(
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    return first_use.obstacle(_trial, sys.modules[__name__], reference, device, dtype)
-
-
-def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | None]:
-    ends = list(itertools.accumulate(inputs.group_sizes, initial=2))
-    bounds, dtype = torch.tensor(ends, device=inputs.device), inputs.dtype
-    lhs, grad = (inputs.normal(ends[-1] + 2, n) for n in (inputs.depth, inputs.width))
-    rhs = inputs.normal(len(ends) - 1, inputs.depth, inputs.width)
-    return {
-        "gmm": kernels.gmm(lhs, rhs, bounds, None, dtype),
-        "gmm with rhs transposed": kernels.gmm(grad, rhs.mT, bounds, None, dtype),
-        "tgmm": kernels.tgmm(lhs.T, grad, bounds, None, dtype),
-    }
+    return first_use.obstacle(trial, sys.modules[__name__], reference, device, dtype)

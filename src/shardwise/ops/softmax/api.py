@@ -9,8 +9,8 @@ from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise.errors import UsageError
-from shardwise.ops.backends import check_name
-from shardwise.ops.operands import FLOATS, check_same
+from shardwise.ops.backends import check_name, is_torchax
+from shardwise.ops.operands import FLOATS, check_same, widen
 from shardwise.ops.softmax.op import UNBOUNDED, softmax_op
 
 _MASK_DTYPES = (torch.bool, torch.uint8, *FLOATS)
@@ -62,11 +62,17 @@ def scaled_softmax(
         _check_sink(sink, x)
     check_same("device", x=x, mask=mask, sink=sink)
     check_name(backend)
+    if is_torchax(x):
+        raise UsageError("scaled_softmax cannot take torchax's tensors. Use torch.softmax there.")
     left, right = window_bounds(window)
-    device = x.device.type
-    if device in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device) and x.element_size() == 2:
-        x = x.float()
+    x = autocast_scores(x)
     return softmax_op(x, mask, sink, float(scale), left, 0 if causal else right, backend)[0]
+
+
+def autocast_scores(x: Tensor) -> Tensor:
+    """The tensor as autocast would hand it to `torch.softmax`."""
+    device = x.device.type
+    return widen(x) if device in _AUTOCAST_WIDENS and torch.is_autocast_enabled(device) else x
 
 
 def window_bounds(window: Sequence[int] | None) -> tuple[int, int]:

@@ -130,18 +130,19 @@ def _gradients(
     grad_mask = grad_sink = None
     if mask_needs_grad:
         # The mask's gradient is unscaled, and is summed before it is rounded.
-        grad_scores, row_dot = _score_gradient(grad, widen(out), 1.0, ctx.options)
+        grad_scores, row_dot = score_gradient(grad, widen(out), 1.0, ctx.options)
         grad_x, grad_mask = grad_scores * ctx.scale, grad_scores.sum_to_size(ctx.mask_shape)
     else:
-        grad_x, row_dot = _score_gradient(grad, out, ctx.scale, ctx.options)
+        grad_x, row_dot = score_gradient(grad, out, ctx.scale, ctx.options)
     if sink_needs_grad:
         grad_sink = -(sink_weight * row_dot).sum_to_size(out.shape[-3], 1).squeeze(-1)
     return grad_x, grad_mask, grad_sink, None, None, None, None
 
 
-def _score_gradient(
+def score_gradient(
     grad: Tensor, out: Tensor, scale: float, options: list[Any]
 ) -> tuple[Tensor, Tensor]:
+    """Also gives each row's dot product. `options` are the op's left, right and backend."""
     if torch.is_grad_enabled():  # create_graph=True: the reference can be differentiated again
         return reference.backward(grad, out, scale, 0, 0)
     return _backward_op(grad.to(out.dtype), out, scale, *options)

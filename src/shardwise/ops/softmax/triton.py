@@ -13,6 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from shardwise.ops.softmax import reference
+from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
 
@@ -49,7 +50,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
     return first_use.obstacle(_trial, sys.modules[__name__], reference, device, dtype)
 
 
-def _trial(kernels: ModuleType, inputs: first_use.Inputs) -> dict[str, Tensor | None]:
+def _trial(kernels: ModuleType, inputs: Inputs) -> dict[str, Tensor | None]:
     results = {}
     for keys in (1008, LONGEST_IN_REGISTERS + 16):
         x, grad, noise = inputs.normal(3, 1, 2, 3, keys)

@@ -1,39 +1,16 @@
-"""Before a back end is trusted on a device and dtype, its kernels must match the reference there.
-
-The interpreter cannot show a race or a miscompile, and cards and compilers change.
-"""
+"""Whether the Triton kernels can be used on a device and dtype, which a trial decides."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
 from types import ModuleType
 
 import torch
 import triton
-from torch import Tensor
 
 from shardwise.errors import UsageError
+from shardwise.ops.trial import Inputs, Trial, fault
 from shardwise.ops.triton import cards
 from shardwise.ops.triton.arithmetic import INTERPRETED
-
-
-class Inputs:
-    """Makes the same small inputs on any device, and leaves torch's own generators alone."""
-
-    def __init__(self, device: torch.device, dtype: torch.dtype, tiles: cards.Tiles) -> None:
-        self.device, self.dtype = device, dtype
-        self._generator = torch.Generator().manual_seed(0)
-        # Sizes that get the kernels of real work, cross a tile's edge, and go round the pipeline.
-        self.width = tiles.width + 16
-        self.depth = tiles.depth * (tiles.stages + 1) + 16
-        self.group_sizes = (1, 0, max(tiles.height, self.depth) + 3, 21)
-
-    def normal(self, *shape: int, std: float = 1.0) -> Tensor:
-        values = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return (values * std).to(self.device, self.dtype)
-
-
-Trial = Callable[[ModuleType, Inputs], Mapping[str, Tensor | None]]
-"""Runs each of a back end's kernels, and names the results."""
 
 
 def obstacle(
@@ -52,23 +29,13 @@ def obstacle(
             "Run the same work once before capturing it."
         )
     tiles = cards.tiles_for("gmm", dtype, device, aligned=True)
-    expected = trial(reference, Inputs(torch.device("cpu"), dtype, tiles))
-    try:
-        with _host_reads_allowed(device), cards.few_programs():
-            results = trial(kernels, Inputs(device, dtype, tiles))
-            found = {name: value.cpu() for name, value in results.items() if value is not None}
-    except torch.OutOfMemoryError:
-        raise  # says nothing about the kernels, and an answer is kept for good
-    except Exception as error:
-        return f"Triton {triton.__version__} cannot run the kernels here ({error!r})"
-    for name, want in expected.items():
-        if want is not None and not _agree(found[name], want, dtype):
-            return (
-                f"THE TRITON KERNELS GAVE A WRONG RESULT for {name} in {dtype} when tried against "
-                f"the reference (Triton {triton.__version__}, torch {torch.__version__}). Please "
-                "report this, with the name of your GPU"
-            )
-    return None
+    # Sizes that get the kernels of real work, cross a tile's edge, and go round the pipeline.
+    inputs = Inputs(
+        device, dtype, tiles.height, tiles.depth * (tiles.stages + 1) + 16, tiles.width + 16
+    )
+    with _host_reads_allowed(device), cards.few_programs():
+        compiler, is_tf32 = f"Triton {triton.__version__}", cards.precision(dtype) == "tf32"
+        return fault(trial, kernels, reference, inputs, compiler, is_coarse=is_tf32)
 
 
 def _unsupported(device: torch.device) -> str | None:
@@ -78,15 +45,6 @@ def _unsupported(device: torch.device) -> str | None:
     if device.type == "cpu" and INTERPRETED:
         return None
     return "it takes CUDA tensors, or CPU tensors with TRITON_INTERPRET=1 set before Python starts"
-
-
-def _agree(found: Tensor, want: Tensor, dtype: torch.dtype) -> bool:
-    """Element by element, to a few roundings of the largest. NaN agrees with nothing."""
-    # torch's matmul precision can coarsen the kernels, and on some CPUs the reference too.
-    on_cpu = torch.backends.mkldnn.matmul.fp32_precision  # type: ignore[attr-defined]
-    rounding = torch.bfloat16 if {cards.precision(dtype), on_cpu} & {"tf32", "bf16"} else dtype
-    bound = max(4 * torch.finfo(rounding).eps, 1e-4) * want.float().abs().max()
-    return bool(((found.float() - want.float()).abs() <= bound).all())
 
 
 @contextlib.contextmanager
