@@ -2,6 +2,7 @@
 
 import inspect
 from functools import partial
+from itertools import pairwise
 
 import jax
 import jax.numpy as jnp
@@ -85,6 +86,20 @@ def test_tgmm_and_existing_out_are_megabloxs():
         for gmm, tgmm in [(sj.gmm, sj.tgmm), (megablox_gmm, megablox_tgmm)]
     )
     assert_same(found, expected)
+
+
+def test_tgmms_gradients_are_those_of_plain_products():
+    """megablox's tgmm has no gradient to compare with."""
+    edges = np.cumsum([0, *SIZES])[1:5]
+
+    def ours(lhs, rhs, existing):
+        return sj.tgmm(lhs, rhs, SIZES, group_offset=1, num_actual_groups=3, existing_out=existing)
+
+    def plain(lhs, rhs, existing):
+        return existing + jnp.stack([lhs[:, a:b] @ rhs[a:b] for a, b in pairwise(edges)])
+
+    *inputs, grad = normal((130, 260), (260, 9), (3, 130, 9), (3, 130, 9))
+    assert_same(*(with_gradients(f, inputs, grad) for f in (ours, plain)))
 
 
 @pytest.mark.parametrize("check_vma", [False, True])

@@ -269,6 +269,16 @@ def test_a_wide_output_is_not_rounded_on_the_way(backend, out_dtype):
     assert (out.dtype, out.item()) == (out_dtype, 257)
 
 
+def test_an_fp64_existing_out_keeps_every_bit(backend):
+    fine, sizes, ones = 1 + 2.0**-40, torch.tensor([1, 2]), torch.ones(4, 1)
+    options = {"group_offset": 1, "out_dtype": torch.float64}
+    rows = torch.full((4, 1), fine, dtype=torch.float64)
+    out = backend.gmm(ones, torch.full((1, 1, 1), 3.0), sizes, existing_out=rows, **options)
+    assert out.flatten().tolist() == [fine, 3, 3, fine]
+    out = backend.tgmm(ones.T, ones, sizes, existing_out=rows[:2, None], **options)
+    assert out.flatten().tolist() == [2 + fine, fine]
+
+
 def test_tgmm_computes_as_many_groups_as_there_are_sizes_by_default(backend):
     out = backend.tgmm(torch.ones(1, 6), torch.ones(6, 1), torch.tensor([1, 2, 3]), group_offset=1)
     assert out.flatten().tolist() == [2, 3, 0]
