@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from shardwise.cli import progress
+from shardwise import console
 from tests.checkpoint.common import edit_rank_files
 
 FC1 = "decoder.layers.1.mlp.linear_fc1.weight"
@@ -57,8 +57,8 @@ def test_a_path_that_is_no_checkpoint_exits_with_2(tmp_path, command, name):
 
 
 def test_a_long_run_shows_progress_in_a_log(tmp_path, command, llama, monkeypatch):
-    monkeypatch.setattr(progress, "_FIRST_LINE_SECONDS", 0)
-    monkeypatch.setattr(progress, "_NEXT_LINE_SECONDS", 0)
+    monkeypatch.setattr(console, "_FIRST_LINE_SECONDS", 0)
+    monkeypatch.setattr(console, "_NEXT_LINE_SECONDS", 0)
     assert "Writing: 100% of" in command("reshard", llama, tmp_path / "out")[1]
 
 

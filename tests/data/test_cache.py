@@ -8,7 +8,7 @@ import pytest
 
 from shardwise import UsageError
 from shardwise.data import DataOptions, byte_tokenizer, prepare
-from shardwise.data.store import dataset
+from shardwise.data.store import dataset, preparation
 from tests.data.helpers import chat, documents, texts
 from tests.tokenizer import merging_tokenizer
 
@@ -47,12 +47,25 @@ def test_truncation_saved_in_a_tokenizer_is_ignored(load):
     assert texts(load([{"text": "abcdef"}], tokenizer=tokenizer)) == ["abcdef"]
 
 
-@pytest.mark.parametrize("name", ["ids", "manifest.json"])
-def test_a_damaged_entry_is_rebuilt(load, name):
+@pytest.mark.parametrize("name", ["ids", "trained", "row_documents", "manifest.json"])
+@pytest.mark.parametrize(
+    "damage",
+    [lambda x: x[:5], lambda x: bytes(len(x)), lambda x: x.replace(b'"rows": 1', b'"rows": 2')],
+)
+def test_a_damaged_entry_is_rebuilt(load, name, damage):
     first = load(ROWS)
-    expected = documents(first)
-    os.truncate(first.path / name, 5)
-    assert documents(load(ROWS)) == expected
+    expected = first.batch([0]).labels.tolist()
+    (first.path / name).write_bytes(damage((first.path / name).read_bytes()))
+    again = load(ROWS)
+    assert (len(again), again.batch([0]).labels.tolist()) == (1, expected)
+
+
+def test_a_change_to_any_of_the_code_that_reads_data_is_a_new_entry(load, monkeypatch):
+    first, hash_file = load(ROWS).path, preparation._hash_file
+    for name in ("shapes.py", "masks.py", "packing.py"):
+        changed = lambda path, name=name: hash_file(path) + "x" * (path.name == name)  # noqa: E731
+        monkeypatch.setattr(preparation, "_hash_file", changed)
+        assert load(ROWS).path != first
 
 
 def test_processes_that_ask_at_once_share_one_build(tmp_path, tokenizer, capfd, monkeypatch):

@@ -1,6 +1,7 @@
 import pytest
 
 from shardwise import UsageError
+from shardwise.cli.train import merged_options
 from shardwise.data import DataOptions, read_config
 
 EXPECTED = {"lr": 1e-4, "seq_len": 10, "out": "café", "date": "2025-01-31", "more": {"A-b": True}}
@@ -62,3 +63,28 @@ def test_faults(tmp_path, name, content, message):
 def test_bad_options_name_their_flag(options):
     with pytest.raises(UsageError, match=next(iter(options)).replace("_", "-")):
         DataOptions(**options)
+
+
+TEMPLATE = "a:\tb \t\n\t# c\n\xa0d:\xa0e\n"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("a.yaml", "out: 2025_01_31\nmodel: 007\ndata: [1.10, 1e3]", ("2025_01_31", "007")),
+        ("a.yaml", "out: no\n\t\nmodel: 0x10\n\t# note\ndata:\n- 1.10\n- 1e3", ("no", "0x10")),
+        ("a.toml", "out = 2025_01_31\nmodel = 0x10\ndata = [1.10, 1e3]", ("2025_01_31", "0x10")),
+        ("a.json", '{"out": 1.50, "model": 7, "data": [1.10, 1e3]}', ("1.50", "7")),
+    ],
+)
+def test_text_is_taken_as_it_was_typed(tmp_path, name, text, expected):
+    (tmp_path / name).write_text(text)
+    options, _ = merged_options(tmp_path / name, {})
+    assert (str(options.out), options.model, options.data) == (*expected, ("1.10", "1e3"))
+
+
+def test_an_inline_template_keeps_its_white_space(tmp_path):
+    block = "".join(f"  {line}\n" for line in TEMPLATE.splitlines())
+    (tmp_path / "a.yaml").write_text(f"chat_template: |\n{block}recompute: yes\n")
+    options, data_options = merged_options(tmp_path / "a.yaml", {})
+    assert (data_options.chat_template, options.recompute) == (TEMPLATE, True)

@@ -4,6 +4,7 @@ import gzip
 import io
 import json
 import lzma
+import re
 import sys
 import tracemalloc
 from pathlib import Path
@@ -103,7 +104,9 @@ def test_an_array_is_read_across_any_chunk_boundary(load, monkeypatch):
         monkeypatch.setattr(json_file, "_CHUNK", size)
         text = io.StringIO(json.dumps(rows, indent=1))
         records = list(json_file.read_json(text, 1000))
-        assert records == [(f"line {2 + 6 * n}", row) for n, row in enumerate(rows)]
+        assert [x[:2] for x in records] == [
+            (f"line {2 + 6 * n}", row) for n, row in enumerate(rows)
+        ]
 
 
 def test_parquet(load, tmp_path, tokenizer, monkeypatch):
@@ -236,3 +239,116 @@ def test_text_read_in_blocks_has_the_tokens_of_the_whole(load, monkeypatch, sepa
     assert dataset.report.documents > 5
     assert ids == [*tokenizer.encode(text), tokenizer.eos_token_id]
     assert (dataset.report.samples, dataset.report.counts["split"]) == (1, 1)
+
+
+def pairs(dataset):
+    return [tuple(re.findall(r"(?s)user\|>(.*?)<.*«(.*?)<", text)[0]) for text in shown(dataset)]
+
+
+def test_zstd(load):
+    from xopen import xopen
+
+    packed = io.BytesIO()
+    with xopen(packed, "wb", format="zst", threads=0) as file:
+        file.write(FILES["lines.jsonl"].encode())
+    assert shown(load(packed.getvalue() * 2, "a.jsonl.zst")) == EXPECTED * 2
+    with pytest.raises(UsageError, match="damaged or incomplete"):
+        load(packed.getvalue()[:-9], "a.jsonl.zst")
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.md", "a.dat"])
+@pytest.mark.parametrize("delimiter", "\t,;")
+def test_column_flags_make_a_table_of_a_text_file(load, name, delimiter):
+    content = "Export\n\n" + table(delimiter, ("Question", "Answer"))
+    assert (
+        shown(load(content, name, prompt_column="question", completion_column="answer")) == EXPECTED
+    )
+    with pytest.raises(UsageError, match=r"--prompt-column is 'questoin'|--file-type"):
+        load(content, name, prompt_column="questoin", completion_column="answer")
+
+
+def test_a_flag_without_effect_is_named(load):
+    options = {"text_unit": "line", "ignore_column": ("lable",), "template_option": ("role=1",)}
+    notes = load([{"text": "ab"}], **options).report.notes()
+    assert [note.split()[0] for note in notes] == [
+        "--ignore-column",
+        "--text-unit",
+        "--template-option",
+    ]
+
+
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [('"What is 5', "a"), ("b", "c"), ('size 6"', "d")],
+        [("a", '"Never closed'), ("b", "c")],
+        [("a", '"one'), ("b", '"two'), ("c", 'three "3"')],
+        [('"5 inch', '6"'), ('"', "x"), ("y", '"')],
+    ],
+)
+def test_a_lone_quote_in_a_tsv_merges_no_rows(load, rows):
+    content = "\n".join(map("\t".join, [("prompt", "completion"), *rows]))
+    assert pairs(load(content, "a.tsv")) == rows
+
+
+def test_a_quoted_cell_of_several_lines_in_a_tsv_stays_one(load):
+    rows = [("a", "def f():\n\treturn 1"), ("b\nc", "d"), ("e", 'x\n"y"\tz')]
+    assert pairs(load(table("\t", rows=rows), "a.tsv")) == rows
+
+
+def test_every_row_of_one_column_is_kept(load):
+    assert texts(load("text\nab\nText\ntext", "a.csv")) == ["ab", "Text", "text"]
+
+
+@pytest.mark.parametrize("edge", ["|", ""])
+def test_a_markdown_table(load, edge):
+    lines = ["prompt | completion", ":--- | ---:", r'"a | b \| c"', "--- | -"]
+    content = "# Title\n\n" + "".join(f"{edge} {line} {edge}\n" for line in lines)
+    for name, flags in (("a.csv", {}), ("a.md", {"prompt_column": "prompt"})):
+        assert pairs(load(content, name, **flags)) == [('"a', 'b | c"'), ("---", "-")]
+
+
+def test_a_number_is_trained_as_it_was_written(load):
+    lines = [f'{{"prompt": "q", "completion": {number}}}' for number in ("3.10", "1e3", "7")]
+    assert texts(load("\n".join(lines))) == ["q3.10", "q1e3", "q7"]
+
+
+def test_what_is_not_used_does_not_get_in_the_way(load):
+    notes = load("prompt,completion,,id,ID\nq,a,check this,1,2\nq,b,,1,2", "a.csv")
+    assert (texts(notes), notes.report.unused_columns) == (["qa", "qb"], ["unnamed_3", "id"])
+    assert texts(load("prompt,completion,\nq,a,check this", "a.csv")) == ["qa"]
+    assert texts(load('{"ID": 1, "id": 2, "x": {"a": 1, "a": NaN}, "text": "ab"}')) == ["ab"]
+    for prose in ('{"Hello," she said.\nHi.', '{"text": "a"} is a row.\nSo.', '{"a": 1}\nis JSON.'):
+        assert texts(load(prose, "a.txt")) == [prose]
+    with pytest.raises(UsageError, match="the columns are 'ask'"):
+        load('{"ask": "q"}\n{"ask": "r"}', "a.txt")
+
+
+def test_times_in_parquet_are_not_read(load):
+    pyarrow = pytest.importorskip("pyarrow")
+    from pyarrow import parquet
+
+    def saved(**columns):
+        out = io.BytesIO()
+        parquet.write_table(pyarrow.table(columns), out)
+        return out.getvalue()
+
+    time, text = pyarrow.timestamp("ns"), pyarrow.string()
+    kind = pyarrow.list_(pyarrow.struct({"role": text, "content": text, "at": time}))
+    messages = [[message | {"at": 1} for message in chat(*pair)["messages"]] for pair in PAIRS]
+    columns = {"made": pyarrow.array([1, 2, 3], time), "messages": pyarrow.array(messages, kind)}
+    dataset = load(saved(**columns), "a.parquet")
+    assert (shown(dataset), dataset.report.unused_columns) == (EXPECTED, ["made"])
+    with pytest.raises(UsageError, match="the columns are 'ask', 'say'"):
+        load(saved(ask=["q"], say=["a"]), "a.parquet")
+
+
+def test_a_damaged_line_costs_only_itself(load):
+    damaged = ['{"text": "a', '{"text": "a"', '{"text":', "text", '{"text": "a"} b', "[1,", '"']
+    for line in damaged:
+        for at in range(3):
+            lines = ['{"text": "ab"}', '{"text": "cd"}']
+            lines.insert(at, line)
+            if at or not line.startswith("["):
+                dataset = load("\n".join(lines), skip_bad_rows=True)
+                assert (texts(dataset), dataset.report.counts["skipped"]) == (["ab", "cd"], 1)

@@ -21,13 +21,13 @@ AWKWARD = [
 ]
 
 
-def awkward_chats(count, replies=AWKWARD, questions=AWKWARD):
+def awkward_chats(count, replies=AWKWARD):
     rng = random.Random(0)
     rows = []
     for _ in range(count):
-        turns = [rng.choice(pool) for _ in range(rng.randrange(3)) for pool in (questions, replies)]
-        turns += [rng.choice(questions), rng.choice([text for text in replies if text.strip()])]
-        turns += [rng.choice(questions)] * (rng.random() < 0.2)
+        turns = [rng.choice(pool) for _ in range(rng.randrange(3)) for pool in (AWKWARD, replies)]
+        turns += [rng.choice(AWKWARD), rng.choice([text for text in replies if text.strip()])]
+        turns += [rng.choice(AWKWARD)] * (rng.random() < 0.2)
         rows.append(chat(*turns, system=rng.choice([None, "yes", "the system"])))
     return rows
 
@@ -54,12 +54,11 @@ def real():
 
 
 @pytest.mark.parametrize("metaspace", [False, True])
-@pytest.mark.parametrize("style", TEMPLATES)
+@pytest.mark.parametrize("style", [style for style in TEMPLATES if style != "open_think"])
 def test_masks_equal_those_of_transformers(load, style, metaspace):
-    replies = AWKWARD + [THOUGHT] * 3 * (style != "open_think")
-    # Where the system prompt moves, only a question's text can show which question it is.
-    questions = [text for text in AWKWARD if text.strip() or style != "mistral"]
-    rows = awkward_chats(40, replies, questions)
+    rows = awkward_chats(40, AWKWARD + [THOUGHT] * 3)
+    if style == "mistral":  # A system prompt moves, which test_prompts.py is about.
+        rows = [row for row in rows if row["messages"][0]["role"] != "system"]
     tokenizer = merging_tokenizer(without_markers(TEMPLATES[style]), metaspace=metaspace)
     expected = [by_transformers(tokenizer, TEMPLATES[style], row) for row in rows]
     assert documents(load(rows, tokenizer=tokenizer)) == expected
@@ -196,16 +195,6 @@ def test_ways_to_end_a_turn(load, reply, expected):
     dataset = load([chat("q", "a", "q", "a")], chat_template=template)
     assert shown(dataset) == [f"<|user|>q{expected}" * 2]
     assert dataset.report.counts["no_end_of_turn"] == (expected == ">«a»\n")
-
-
-@pytest.mark.parametrize(
-    ("key", "off"),
-    [("weight", 0), ("train", False), ("training", False), ("loss", False), ("masked", True)],
-)
-def test_a_reply_that_is_turned_off_carries_no_loss(load, key, off):
-    replies = {"content": "a", key: off}, {"content": "b", key: not off}
-    (text,) = shown(load([chat("q", replies[0], "q", replies[1])]))
-    assert re.findall("«(.*?)»", text) == ["b<|end|>"]
 
 
 def test_a_chat_of_thousands_of_turns_is_right_up_to_its_cut(load):

@@ -9,9 +9,10 @@ import torch
 
 from shardwise.cli.options import pick
 from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
+from shardwise.options import flag
 from shardwise.train.job.entry import train
 from shardwise.train.job.metrics import read_metrics
-from shardwise.train.options import TrainOptions, flag
+from shardwise.train.options import TrainOptions
 from tests.models import tiny_model
 
 DEFAULTS = {"steps": 10, "batch": 6, "seq_len": 46, "lr": 2e-3, "weight_decay": 0.1, "seed": 3}

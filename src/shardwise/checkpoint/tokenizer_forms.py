@@ -6,8 +6,7 @@ Each function raises whatever a file of another form leads to.
 import base64
 import json
 import re
-import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 
@@ -76,66 +75,55 @@ def llama3(data: bytes) -> Converted:
     return Converted(tokenizer, {"bos_token": begin, "eos_token": end})
 
 
-# Field numbers and enum values of sentencepiece_model.proto.
-_PIECES, _TRAINER, _NORMALIZER = 1, 2, 3
-_TEXT, _SCORE, _KIND = 1, 2, 3
-_NORMAL, _UNKNOWN, _CONTROL, _USER_DEFINED = 1, 2, 3, 4
-_ALGORITHM, _SPACE_AS_SUFFIX, _BYTE_FALLBACK, _BOS, _EOS, _PAD = 3, 24, 35, 41, 42, 43
-_UNIGRAM, _BPE = 1, 2
-_CHARACTER_MAP, _DUMMY_PREFIX, _REMOVE_EXTRA_SPACES = 2, 3, 4
-
-
 def sentencepiece(data: bytes) -> Converted:
+    from sentencepiece.sentencepiece_model_pb2 import ModelProto  # type: ignore[attr-defined]
     from tokenizers import Tokenizer, decoders, models
 
-    message = list(_fields(data))
-    trainer, normalizer = (
-        dict(_fields(dict(message).get(n, b""))) for n in (_TRAINER, _NORMALIZER)
-    )
-    pieces = [dict(_fields(value)) for number, value in message if number == _PIECES]
-    texts = [piece[_TEXT].decode() for piece in pieces]
-    scores = [struct.unpack("<f", piece.get(_SCORE, bytes(4)))[0] for piece in pieces]
-    kinds = [piece.get(_KIND, _NORMAL) for piece in pieces]
-    unknown, fallback = kinds.index(_UNKNOWN), bool(trainer.get(_BYTE_FALLBACK))
-    algorithm = trainer.get(_ALGORITHM, _UNIGRAM)
-    if algorithm not in (_UNIGRAM, _BPE) or trainer.get(_SPACE_AS_SUFFIX):
+    model = ModelProto.FromString(data)
+    trainer, kinds = model.trainer_spec, ModelProto.SentencePiece
+    texts = [piece.piece for piece in model.pieces]
+
+    def scores(kind: int) -> dict[str, float]:
+        return {piece.piece: piece.score for piece in model.pieces if piece.type == kind}
+
+    (unknown,), fallback = scores(kinds.UNKNOWN), trainer.byte_fallback
+    if (
+        trainer.model_type not in (trainer.UNIGRAM, trainer.BPE)
+        or trainer.treat_whitespace_as_suffix
+    ):
         raise ValueError("the tokenizers library has no such model")
-    if algorithm == _BPE:
-        ranks = {t: -s for t, s, kind in zip(texts, scores, kinds, strict=True) if kind == _NORMAL}
+    if trainer.model_type == trainer.BPE:
+        ranks = {text: -score for text, score in scores(kinds.NORMAL).items()}
         ids = {text: number for number, text in enumerate(texts)}
-        options = {"unk_token": texts[unknown], "fuse_unk": True, "byte_fallback": fallback}
+        options = {"unk_token": unknown, "fuse_unk": True, "byte_fallback": fallback}
         tokenizer = Tokenizer(models.BPE(ids, _merges(ranks), **options))
     else:
-        tokenizer = Tokenizer(
-            models.Unigram(list(zip(texts, scores, strict=True)), unknown, fallback)
-        )
-    _normalize_as_sentencepiece(
-        tokenizer, normalizer, [t for t, k in zip(texts, kinds, strict=True) if k == _USER_DEFINED]
-    )
+        scored = [(piece.piece, piece.score) for piece in model.pieces]
+        tokenizer = Tokenizer(models.Unigram(scored, texts.index(unknown), fallback))
+    _normalize_as_sentencepiece(tokenizer, model.normalizer_spec, list(scores(kinds.USER_DEFINED)))
     steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
-    strip = [decoders.Strip(" ", 1)] if normalizer.get(_DUMMY_PREFIX, True) else []
+    strip = [decoders.Strip(" ", 1)] if model.normalizer_spec.add_dummy_prefix else []
     tokenizer.decoder = decoders.Sequence(steps + strip)
-    tokenizer.add_special_tokens([t for t, k in zip(texts, kinds, strict=True) if k == _CONTROL])
+    tokenizer.add_special_tokens(list(scores(kinds.CONTROL)))
     numbers = {
-        "unk_token": unknown,
-        "bos_token": trainer.get(_BOS, 1),
-        "eos_token": trainer.get(_EOS, 2),
-        "pad_token": trainer.get(_PAD, len(texts)),
+        "bos_token": trainer.bos_id,
+        "eos_token": trainer.eos_id,
+        "pad_token": trainer.pad_id,
     }
-    # An unused role has the id -1, which the wire format spells as a huge number.
-    return Converted(tokenizer, {role: texts[n] for role, n in numbers.items() if n < len(texts)})
+    roles = {role: texts[number] for role, number in numbers.items() if 0 <= number < len(texts)}
+    return Converted(tokenizer, {"unk_token": unknown, **roles})
 
 
-def _normalize_as_sentencepiece(tokenizer: Any, spec: Mapping[int, Any], whole: list[str]) -> None:
+def _normalize_as_sentencepiece(tokenizer: Any, spec: Any, whole: list[str]) -> None:
     """`whole` are the pieces that are never cut or joined."""
     from tokenizers import Regex, normalizers, pre_tokenizers
 
     steps: list[Any] = (
-        [normalizers.Precompiled(spec[_CHARACTER_MAP])] if spec.get(_CHARACTER_MAP) else []
+        [normalizers.Precompiled(spec.precompiled_charsmap)] if spec.precompiled_charsmap else []
     )
-    if spec.get(_REMOVE_EXTRA_SPACES, True):
+    if spec.remove_extra_whitespaces:
         steps += [normalizers.Replace(Regex(r"\A +| +\z| (?= )"), "")]
-    if spec.get(_DUMMY_PREFIX, True):
+    if spec.add_dummy_prefix:
         steps += [normalizers.Prepend(" ")]
     tokenizer.normalizer = normalizers.Sequence([*steps, normalizers.Replace(" ", "▁")])
     if whole:
@@ -143,26 +131,3 @@ def _normalize_as_sentencepiece(tokenizer: Any, spec: Mapping[int, Any], whole: 
         tokenizer.pre_tokenizer = pre_tokenizers.Split(Regex(pattern), "isolated")
         if hasattr(tokenizer.model, "ignore_merges"):
             tokenizer.model.ignore_merges = True
-
-
-def _fields(message: bytes) -> Iterator[tuple[int, Any]]:
-    """A protocol buffer's (field number, integer or bytes)."""
-    position = 0
-
-    def varint() -> int:
-        nonlocal position
-        value = 0
-        for shift in range(0, 70, 7):
-            byte, position = message[position], position + 1
-            value |= (byte & 0x7F) << shift
-            if byte < 0x80:
-                break
-        return value
-
-    while position < len(message):
-        number, wire_type = divmod(varint(), 8)
-        if wire_type == 0:
-            yield number, varint()
-        else:
-            length = varint() if wire_type == 2 else {1: 8, 5: 4}[wire_type]
-            yield number, message[position : (position := position + length)]

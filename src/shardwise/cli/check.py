@@ -1,12 +1,12 @@
 """`shardwise check`."""
 
-import sys
 from typing import Any
 
 import typer
 
 from shardwise.cli.options import with_options
 from shardwise.cli.train import ConfigFile, merged_options
+from shardwise.console import remark, say
 from shardwise.data import DataOptions
 from shardwise.train.faults import RunFailed
 from shardwise.train.options import TrainOptions
@@ -25,12 +25,12 @@ def check(config: ConfigFile = None, **given: Any) -> None:
     full_size = tried_spec(load_config(options.model), options, data_options.seq_len)
     spec = shrink(full_size)
     if (dp := spec.dims.dp) != full_size.dims.dp:
-        print(f"dp is lowered from {full_size.dims.dp} to {dp}: further ranks do the same.")
-    print(describe(spec), flush=True)
+        say(f"dp is lowered from {full_size.dims.dp} to {dp}: further ranks do the same.")
+    say(describe(spec))
     try:
         verdicts = rehearse(spec)
     except RunFailed as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        remark(f"error: {failure}")
         raise typer.Exit(1) from None
-    print("\n".join(report(verdicts)))
+    say("\n".join(report(verdicts)))
     raise typer.Exit(1 if any(verdict.wrong for verdict in verdicts.values()) else 0)

@@ -1,7 +1,6 @@
 """A config file as option values: its keys and types checked against the options' dataclasses."""
 
 import dataclasses
-import datetime
 import json
 import types
 import typing
@@ -21,13 +20,18 @@ def read_options(path: Path, *classes: type) -> dict[str, Any]:
         for field in dataclasses.fields(cls)
     }
     options = {}
-    for key, value in read_config(path).items():
+    as_text = {name for name, hint in hints.items() if _is_text(hint)}
+    for key, value in read_config(path, as_text=as_text).items():
         if key not in hints:
             hint = did_you_mean(key, hints) or " The keys are the flags that --help lists."
             raise UsageError(f"{path}: {key!r} is not an option.{hint}")
         if value is not None:
             options[key] = _converted(value, hints[key], f"{path}: {key}")
     return options
+
+
+def _is_text(hint: Any) -> bool:
+    return hint in (str, Path) or any(map(_is_text, typing.get_args(hint)))
 
 
 def _converted(value: Any, hint: Any, place: str) -> Any:
@@ -58,11 +62,11 @@ def _scalar(value: Any, kind: type) -> Any:
     if isinstance(value, bool):
         return None
     if kind is str:
-        return str(value) if isinstance(value, str | int | datetime.date) else None
+        return str(value) if isinstance(value, str | int) else None
     if kind is int and isinstance(value, int):
         return value
     try:
         number = float(value)
-    except (TypeError, ValueError):
+    except (TypeError, ValueError, OverflowError):
         return None
     return number if kind is float else int(number) if number.is_integer() else None

@@ -1,8 +1,6 @@
 """`shardwise data`: see what a model would be trained on."""
 
 import json
-import os
-import sys
 from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli.options import with_options
+from shardwise.console import remark, say
 from shardwise.data import NO_LOSS, DataOptions, Dataset, load_tokenizer, prepare
-from shardwise.data.read.records import printable
 
 _SHOWN_CHARS = 600
 
@@ -31,10 +29,10 @@ def data(
     tokenizer = load_tokenizer(model)
     dataset = prepare(files, tokenizer, options)
     if as_json:
-        print(dataset.report, file=sys.stderr)
+        remark(str(dataset.report))
         _print_json(dataset)
         return
-    _print(str(dataset.report))
+    say(str(dataset.report))
     for index in range(min(show, dataset.report.documents)):
         _print_sample(dataset, index, tokenizer)
 
@@ -49,18 +47,11 @@ def _print_sample(dataset: Dataset, index: int, tokenizer: Any) -> None:
     """Each run of tokens is labelled in the margin, which no text in the data can imitate."""
     ids, labels = dataset.document(index)
     trained = labels != NO_LOSS
-    _print(f"\nSample {index + 1}: {len(ids):,} tokens, {trained.sum():,} trained")
-    is_coloured = sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    say(f"\nSample {index + 1}: {len(ids):,} tokens, {trained.sum():,} trained")
     for is_trained, run in groupby(range(len(ids)), key=lambda at: bool(trained[at])):
         text = tokenizer.decode(ids[list(run)].tolist(), clean_up_tokenization_spaces=False)
         if len(text) > _SHOWN_CHARS:
             half, hidden = _SHOWN_CHARS // 2, len(text) - _SHOWN_CHARS
             text = f"{text[:half]} [... {hidden:,} more characters ...] {text[-half:]}"
-        for line in printable(text).replace("\n", "\\n\n").removesuffix("\n").split("\n"):
-            shown = f"{'trained' if is_trained else '':>9} | {line}"
-            _print(typer.style(shown, fg="green") if is_trained and is_coloured else shown)
-
-
-def _print(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+        for line in text.replace("\n", "\\n\n").removesuffix("\n").split("\n"):
+            say(f"{'trained' if is_trained else '':>9} | {line}", green=is_trained)

@@ -6,7 +6,7 @@ import typer
 
 from shardwise.checkpoint import sources
 from shardwise.checkpoint.compare import compare
-from shardwise.cli.progress import showing_progress
+from shardwise.console import byte_progress, say
 
 
 def diff(
@@ -18,14 +18,14 @@ def diff(
     ] = None,
 ) -> None:
     """Compare logical tensors bit for bit. Exits with 0 if they are the same, and 1 if not."""
-    with showing_progress("Comparing") as progress:
+    with byte_progress("Comparing") as progress:
         found = compare(sources.read(a), sources.read(b), tolerance=tolerance, progress=progress)
     for name, difference in found.differences.items():
-        print(f"{name}: {difference}")
+        say(f"{name}: {difference}")
     for setting in found.settings:
-        print(f"Note: the configurations differ in {setting}")
+        say(f"Note: the configurations differ in {setting}")
     if found.differences:
-        print(f"{len(found.differences):,} of {found.tensors:,} tensors differ.")
+        say(f"{len(found.differences):,} of {found.tensors:,} tensors differ.")
         raise typer.Exit(1)
     alike = "identical" if tolerance is None else f"within {tolerance:g}"
-    print(f"All {found.tensors:,} tensors are {alike}.")
+    say(f"All {found.tensors:,} tensors are {alike}.")

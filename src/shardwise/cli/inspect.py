@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from shardwise.checkpoint import sources
 from shardwise.checkpoint.summary import read_through, summarize
-from shardwise.cli.progress import showing_progress
+from shardwise.console import byte_progress, say
 
 
 def inspect(
@@ -22,16 +22,16 @@ def inspect(
     """Show a checkpoint's format, degrees, model and sizes."""
     model = sources.read(path)
     if verify:
-        with showing_progress("Reading") as progress:
+        with byte_progress("Reading") as progress:
             read_through(model, progress)
     summary = summarize(model)
     if as_json:
-        print(json.dumps(summary, indent=2))
+        say(json.dumps(summary, indent=2))
         return
     for label, text in _lines(summary):
-        print(f"{label:<13}{text}")
+        say(f"{label:<13}{text}")
     if verify:
-        print(f"{'verified':<13}every checksum holds, and all replicas agree")
+        say(f"{'verified':<13}every checksum holds, and all replicas agree")
 
 
 def _lines(summary: Mapping[str, Any]) -> Iterator[tuple[str, str]]:

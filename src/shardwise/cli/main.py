@@ -14,6 +14,7 @@ from shardwise.cli.nemo_flags import WithNemoFlags
 from shardwise.cli.plan import plan
 from shardwise.cli.reshard import reshard
 from shardwise.cli.train import train
+from shardwise.console import remark, say
 from shardwise.errors import UsageError
 
 app = typer.Typer(
@@ -33,7 +34,7 @@ app.command()(diff)
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"shardwise {version('shardwise')}")
+        say(f"shardwise {version('shardwise')}")
         raise typer.Exit
 
 
@@ -51,5 +52,5 @@ def main() -> None:
     try:
         app(prog_name="shardwise")
     except UsageError as error:
-        print(f"error: {error}", file=sys.stderr)
+        remark(f"error: {error}")
         sys.exit(2)

@@ -9,10 +9,12 @@ import typer
 from shardwise.cli.config_file import read_options
 from shardwise.cli.options import pick, with_options
 from shardwise.cli.train import ConfigFile, merged_options
+from shardwise.console import say
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
+from shardwise.options import flag
 from shardwise.plan.machine import Machine
-from shardwise.train.options import TrainOptions, flag
+from shardwise.train.options import TrainOptions
 
 
 @with_options(Machine, TrainOptions, DataOptions)
@@ -43,7 +45,7 @@ def plan(
     request = Request(options, data_options.seq_len, machine, frozenset([*in_file, *for_train]))
     words = _words(config, for_train)
     result = make_plan(load_config(options.model), request, top=top, explained=explain, words=words)
-    print(json.dumps(result, indent=2) if as_json else render(result))
+    say(json.dumps(result, indent=2) if as_json else render(result))
     raise typer.Exit(0 if result["layouts"] else 1)
 
 

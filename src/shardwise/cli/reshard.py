@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from shardwise.checkpoint import convert_checkpoint
 from shardwise.checkpoint.foreign.nemo_config import value_of
-from shardwise.cli.progress import showing_progress
+from shardwise.console import byte_progress, say
 from shardwise.errors import UsageError
 
 
@@ -49,7 +49,7 @@ def reshard(
     Also takes the flags of NeMo's megatron_change_num_partitions.py, such as --model_file,
     --target_file and --target_tensor_model_parallel_size.
     """
-    with showing_progress("Writing") as progress:
+    with byte_progress("Writing") as progress:
         done = convert_checkpoint(
             source,
             target,
@@ -70,18 +70,16 @@ def reshard(
             nemo_config=dict(map(_setting, nemo_config or ())),
             progress=progress,
         )
-    print(
+    say(
         f"Wrote {target}: {done.source_format} to {done.target_format}, "
         f"{done.tensors:,} tensors, {decimal(done.bytes)}."
     )
     for line in done.left_behind:
-        print(f"Left behind: {line}")
+        say(f"Left behind: {line}")
     for line in done.notes:
-        print(f"Note: {line}")
+        say(f"Note: {line}")
     if done.update_rounding is not None:
-        print(
-            f"Note: the merged weights' rounding is {done.update_rounding:.1%} of the LoRA update."
-        )
+        say(f"Note: the merged weights' rounding is {done.update_rounding:.1%} of the LoRA update.")
 
 
 def _setting(text: str) -> tuple[str, object]:

@@ -1,6 +1,5 @@
 """`shardwise train`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -8,6 +7,7 @@ import typer
 
 from shardwise.cli.config_file import read_options
 from shardwise.cli.options import pick, with_options
+from shardwise.console import remark
 from shardwise.data import DataOptions
 from shardwise.train.faults import RunFailed
 from shardwise.train.options import TrainOptions
@@ -34,6 +34,6 @@ def train(config: ConfigFile = None, **given: Any) -> None:
     try:
         status = entry.train(options, data_options)
     except RunFailed as failure:
-        print(f"error: {failure}", file=sys.stderr)
+        remark(f"error: {failure}")
         status = 1
     raise typer.Exit(status)

@@ -2,52 +2,51 @@
 
 import datetime
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, Literal
 
 from shardwise.errors import UsageError
+from shardwise.options import check_ranges, option
 
 FileType = Literal["json", "csv", "text", "parquet"]
 
 
-def _option(default: Any, help_text: str) -> Any:
-    return field(default=default, metadata={"help": help_text})
-
-
 @dataclass(frozen=True)
 class DataOptions:
-    seq_len: int = _option(1024, "Tokens in a row. Longer text is split; longer chats are cut.")
-    pack: bool = _option(True, "Put several documents in a row. They never see each other.")
-    text_column: str | None = _option(None, "The column of plain text.")
-    messages_column: str | None = _option(None, "The column of chat messages.")
-    prompt_column: str | None = _option(None, "The column of prompts, which carry no loss.")
-    input_column: str | None = _option(None, "A column to append to the prompt.")
-    completion_column: str | None = _option(None, "The column of answers to the prompts.")
-    system_column: str | None = _option(None, "The column of system prompts.")
-    chat_template: str | None = _option(
+    seq_len: int = option(
+        1024, "Tokens in a row. Longer text is split; longer chats are cut.", least=2, most=1 << 24
+    )
+    pack: bool = option(True, "Put several documents in a row. They never see each other.")
+    text_column: str | None = option(None, "The column of plain text.")
+    messages_column: str | None = option(None, "The column of chat messages.")
+    prompt_column: str | None = option(None, "The column of prompts, which carry no loss.")
+    input_column: str | None = option(None, "A column to append to the prompt.")
+    completion_column: str | None = option(None, "The column of answers to the prompts.")
+    system_column: str | None = option(None, "The column of system prompts.")
+    ignore_column: tuple[str, ...] = option(
+        (), "A column to read as if it were absent, such as label or images. Repeatable."
+    )
+    chat_template: str | None = option(
         None,
         "A Jinja file, or a model whose chat template to use in place of the tokenizer's. "
         "'none' joins prompt and completion as they are.",
     )
-    template_option: tuple[str, ...] = _option(
+    template_option: tuple[str, ...] = option(
         (), "NAME=VALUE for the chat template, such as enable_thinking=false. Repeatable."
     )
-    date: str | None = _option(None, "The YYYY-MM-DD that a template prints as today's date.")
-    file_type: FileType | None = field(
-        default=None, metadata={"help": "How to read files, whatever their names end in."}
-    )
-    encoding: str | None = _option(None, "The encoding of files that are not Unicode, e.g. cp1252.")
-    text_unit: Literal["file", "paragraph", "line"] = _option(
+    date: str | None = option(None, "The YYYY-MM-DD that a template prints as today's date.")
+    file_type: FileType | None = option(None, "How to read files, whatever their names end in.")
+    encoding: str | None = option(None, "The encoding of files that are not Unicode, e.g. cp1252.")
+    text_unit: Literal["file", "paragraph", "line"] = option(
         "file", "What one document of a plain text file is."
     )
-    skip_bad_rows: bool = _option(False, "Count and skip rows that cannot be used.")
-    max_record_mb: int = _option(16, "Refuse a record of more than this many million characters.")
+    skip_bad_rows: bool = option(False, "Count and skip rows that cannot be used.")
+    max_record_mb: int = option(
+        16, "Refuse a record of more than this many million characters.", least=1, most=2000
+    )
 
     def __post_init__(self) -> None:
-        if self.seq_len < 2:
-            raise UsageError(f"--seq-len is {self.seq_len}, but a row needs at least 2 tokens.")
-        if self.max_record_mb < 1:
-            raise UsageError(f"--max-record-mb is {self.max_record_mb}, but must be at least 1.")
+        check_ranges(self)
         self._check_columns()
         self._check_encoding()
         self.template_variables()
@@ -56,6 +55,12 @@ class DataOptions:
     @property
     def max_record_chars(self) -> int:
         return self.max_record_mb * 1_000_000
+
+    @property
+    def named_columns(self) -> dict[str, str]:
+        """From the part of a sample to the column that a flag names for it."""
+        parts = ("text", "messages", "prompt", "input", "completion", "system")
+        return {part: name for part in parts if (name := getattr(self, f"{part}_column"))}
 
     def today(self) -> datetime.date:
         if self.date is None:
@@ -68,10 +73,10 @@ class DataOptions:
     def template_variables(self) -> dict[str, Any]:
         """`template_option`, parsed. A value is JSON where it can be, and otherwise a string."""
         variables = {}
-        for option in self.template_option:
-            name, equals, value = (part.strip() for part in option.partition("="))
+        for given in self.template_option:
+            name, equals, value = (part.strip() for part in given.partition("="))
             if not equals or not name.isidentifier():
-                raise UsageError(f"--template-option is {option!r}, but must be NAME=VALUE.")
+                raise UsageError(f"--template-option is {given!r}, but must be NAME=VALUE.")
             variables[name] = _parse_value(name, value)
         return variables
 
@@ -97,7 +102,7 @@ def _parse_value(name: str, value: str) -> Any:
     is_constant = value.lower() in ("true", "false", "null")
     try:
         return json.loads(value.lower() if is_constant else value)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         if value.startswith(("{", "[")):
             raise UsageError(f"--template-option {name} is not valid JSON: {error}.") from None
         return value

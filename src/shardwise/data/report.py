@@ -1,23 +1,32 @@
 """What was found in the data, and what became of it."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import islice
 
-from shardwise.data.read.records import printable
+from shardwise.console import printable
 
 # The events that are counted, and how each is told.
 _EVENTS = {
     "skipped": "bad rows skipped",
+    "not_example": "rows left out because their label or weight marks them as bad",
     "empty": "empty samples left out",
     "nothing_to_learn": "samples left out with nothing to learn",
     "cut": "samples cut to --seq-len",
     "split": "long texts split",
     "no_prompt": "samples whose first reply answers an empty prompt",
     "rewritten": "chats of whose earlier replies the template leaves a part out",
+    "apart": "chats trained a reply at a time, since the template's prompts depend on what follows",
+    "trained_prompt": "chats with a mark that puts loss on a prompt",
+    "quotes_as_text": "rows whose opening quote was read as text, since each line is a whole row",
     "special_text": "chats that spell out a special token, which is read as that token",
     "no_end_of_turn": "chats with no end-of-turn token, so the model will not learn to stop",
+    "plain_end_of_turn": "chats whose end of turn is no token of this tokenizer, so generation "
+    "will stop there only if it is given as a stop string",
     "no_template": "prompts joined to their completions with no chat template",
 }
 _LISTED = 5
+_MOST_UNUSED = 100
 
 
 @dataclass
@@ -39,6 +48,13 @@ class Report:
     lengths: dict[str, int] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_EVENTS, 0))
     first_places: dict[str, str] = field(default_factory=dict)
+    remarks: list[str] = field(default_factory=list)  # on files and options
+    stop_ids: list[int] = field(default_factory=list)  # the tokens that end the trained replies
+
+    def note_unused(self, names: Iterable[str]) -> None:
+        listed = self.unused_columns
+        new = (name for name in names if name not in listed)
+        listed += list(islice(new, _MOST_UNUSED - len(listed)))
 
     def count(self, event: str, place: str) -> None:
         self.counts[event] += 1
@@ -47,7 +63,7 @@ class Report:
     def notes(self) -> list[str]:
         """One line for each kind of sample that is not trained on just as it stands."""
         lost = {"cut": f", losing {self.cut_tokens:,} tokens"}
-        return [
+        return list(map(printable, self.remarks)) + [
             printable(f"{text}: {count:,}{lost.get(event, '')} (first: {self.first_places[event]})")
             for event, text in _EVENTS.items()
             if (count := self.counts[event])

@@ -23,6 +23,7 @@ DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
 _BEST_FIRST = ("amx", "avx512_bf16", "avx512", "avx2", "neon", "portable")
 _forced: list[str] = []
+_FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -121,7 +122,7 @@ def _library(name: str) -> ctypes.CDLL:
     if path is None:
         raise FileNotFoundError(name)
     library = ctypes.CDLL(str(path))
-    library.shardwise_use_openmp(_torch_openmp())
+    library.shardwise_use_openmp(_torch_openmp() if os.getpid() == _pool_owner else None)
     return library
 
 
@@ -132,3 +133,21 @@ def _torch_openmp() -> object:
             # The search covers the libraries that this one depends on.
             return getattr(ctypes.CDLL(str(path)), "GOMP_parallel", None)
     return None
+
+
+def claim_thread_pool() -> None:
+    """For a forked child whose parent is known to have run no threaded op."""
+    global _pool_owner
+    _pool_owner = os.getpid()
+
+
+def _was_forked() -> bool:
+    try:
+        fields = Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()
+    except OSError:
+        return False
+    return bool(int(fields[6]) & _FORKED_WITHOUT_EXEC)
+
+
+# A forked child inherits OpenMP's pool without its threads, so its kernels start their own.
+_pool_owner = None if _was_forked() else os.getpid()

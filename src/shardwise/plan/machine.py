@@ -2,47 +2,43 @@
 
 import math
 import re
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
 from shardwise.errors import UsageError
+from shardwise.options import MOST_RANKS, check_ranges, option
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.options import flag
 
-MOST_DEVICES = 2**16
 _TFLOPS = {"bf16": 400.0, "fp32": 50.0}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
-
-
-def _option(default: Any, help: str, least: float | None = None, most: float = math.inf) -> Any:
-    return field(default=default, metadata={"help": help, "least": least, "most": most})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
     """The defaults are round figures for nodes of eight H100s, with a 400 Gb/s link for each."""
 
-    devices: int = _option(8, "Devices in all.", 1, MOST_DEVICES)
-    memory: str = _option("80GB", "Memory of one device, such as 80GB or 24GiB.")
-    headroom: float = _option(0.1, "Share of memory left for all that is not a tensor.", 0, 0.99)
-    node_size: int = _option(8, "Devices in a node.", 1)
-    tflops: float | None = _option(
-        None, "Sustained TFLOP/s of a device (default: 400 in bf16, 50 in fp32).", 1e-6
+    devices: int = option(8, "Devices in all.", least=1, most=MOST_RANKS)
+    memory: str = option("80GB", "Memory of one device, such as 80GB or 24GiB.")
+    headroom: float = option(
+        0.1, "Share of memory left for all that is not a tensor.", least=0, most=0.99
     )
-    node_bandwidth: float = _option(300.0, "GB/s that a device sends within its node.", 1e-6)
-    network_bandwidth: float = _option(50.0, "GB/s that a device sends to other nodes.", 1e-6)
-    latency: float = _option(10.0, "Microseconds for each doubling of a collective's ranks.", 0)
-    overlap: float = _option(0.8, "Share of FSDP2's traffic that hides behind compute.", 0, 1)
-    skew: float = _option(2.0, "Tokens at the busiest experts, as a multiple of their share.", 1)
+    node_size: int = option(8, "Devices in a node.", least=1)
+    tflops: float | None = option(
+        None, "Sustained TFLOP/s of a device (default: 400 in bf16, 50 in fp32).", least=1e-6
+    )
+    node_bandwidth: float = option(300.0, "GB/s that a device sends within its node.", least=1e-6)
+    network_bandwidth: float = option(50.0, "GB/s that a device sends to other nodes.", least=1e-6)
+    latency: float = option(
+        10.0, "Microseconds for each doubling of a collective's ranks.", least=0
+    )
+    overlap: float = option(
+        0.8, "Share of FSDP2's traffic that hides behind compute.", least=0, most=1
+    )
+    skew: float = option(
+        2.0, "Tokens at the busiest experts, as a multiple of their share.", least=1
+    )
 
     def __post_init__(self) -> None:
-        for option in fields(self):
-            value = getattr(self, option.name)
-            least, most = option.metadata["least"], option.metadata["most"]
-            if value is None or least is None or (least <= value <= most and value < math.inf):
-                continue
-            rule = f"at least {least:g}" + (f" and at most {most:g}" if most < math.inf else "")
-            raise UsageError(f"{flag(option.name)} {value} must be a finite number, {rule}.")
+        check_ranges(self)
         if not self.memory_bytes:
             raise UsageError(f"--memory {self.memory} must be a size above 0, such as 80GB.")
 

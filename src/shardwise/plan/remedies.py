@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from shardwise.errors import UsageError
-from shardwise.plan.machine import MOST_DEVICES
+from shardwise.options import MOST_RANKS, flag
 from shardwise.plan.search import CHOICES, Fit, Planner, Ranking, Request
-from shardwise.train.options import flag
 
 _LORA_RANK = 16
 _SHORTEST_ROW = 128
@@ -50,7 +49,7 @@ def _first_that_fits(planner: Planner, attempts: Iterable[tuple[str, Request]]) 
 
 def _more_devices(request: Request) -> Iterator[tuple[str, Request]]:
     machine, given = request.machine, request.given - {"dp"}
-    while 2 * machine.devices <= MOST_DEVICES:
+    while 2 * machine.devices <= MOST_RANKS:
         machine = dataclasses.replace(machine, devices=2 * machine.devices)
         change = f"--devices {machine.devices}" + (" without --dp" * ("dp" in request.given))
         yield change, dataclasses.replace(request, machine=machine, given=given)

@@ -10,12 +10,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.errors import UsageError
+from shardwise.options import flag
 from shardwise.plan.estimate import Estimate, estimate
 from shardwise.plan.machine import Machine
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Pass, Trace, Tracer
 from shardwise.tensor.comm.transport import Collective
-from shardwise.train.options import TrainOptions, comma_separated, flag
+from shardwise.train.options import TrainOptions, comma_separated
 from shardwise.train.spec import TrainSpec
 from shardwise.train.trials.trial import tried_spec
 

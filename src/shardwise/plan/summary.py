@@ -5,11 +5,11 @@ import shlex
 from collections.abc import Sequence
 from typing import Any
 
+from shardwise.options import flag
 from shardwise.plan.estimate import Estimate
 from shardwise.plan.explain import explain
 from shardwise.plan.remedies import find_remedies
 from shardwise.plan.search import DEGREES, Fit, Planner, Ranking, Request
-from shardwise.train.options import flag
 from shardwise.train.spec import TrainSpec
 
 Json = dict[str, Any]

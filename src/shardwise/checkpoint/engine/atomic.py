@@ -2,13 +2,13 @@
 
 import contextlib
 import errno
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.errors import UsageError
+from shardwise.locks import locked
 
 
 @contextlib.contextmanager
@@ -67,15 +67,13 @@ def _require_free(target: Path, force: bool) -> None:
 def _workspace(target: Path) -> Iterator[Path]:
     workspace = target.parent / f".{target.name}.partial"
     workspace.mkdir(parents=True, exist_ok=True)
-    with (workspace / "lock").open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise UsageError(
-                f"Another process is writing {target}. Wait for it, or choose another name."
-            ) from None
-        except OSError:
-            pass  # Some cluster file systems have no locks.
+
+    def refuse(_holder: str) -> None:
+        raise UsageError(
+            f"Another process is writing {target}. Wait for it, or choose another name."
+        )
+
+    with locked(workspace / "lock", refuse):
         try:
             _clear(workspace, target)
             yield workspace

@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.data.chat.masks import Masker, Rendered, Span, any_of
+from shardwise.data.chat.masks import Masker, Rendered
+from shardwise.data.chat.probes import any_of
 from shardwise.data.chat.template import Template
 from shardwise.data.chat.tokenizer import find_template
 from shardwise.data.options import DataOptions
-from shardwise.data.read.messages import is_blank
+from shardwise.data.read.marks import MARK_KEYS
+from shardwise.data.read.messages import REASONING_KEYS, is_blank
 from shardwise.data.read.plain_file import BLOCK, blocks
 from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Chat, Text
+from shardwise.data.read.samples import Chat, Span, Text
 from shardwise.data.report import Report
 from shardwise.errors import UsageError
 
@@ -27,6 +31,9 @@ if TYPE_CHECKING:
 
 # Enough for the tokenizer's threads to share, and little enough to hold.
 _BATCH_CHARS = 1 << 19
+# The last tokens of a text that was cut short may not be those of the whole.
+_SPARE_TOKENS = 1000
+_USUAL_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS, *MARK_KEYS}
 
 
 class Document(NamedTuple):
@@ -37,9 +44,10 @@ class Document(NamedTuple):
 class _Pending(NamedTuple):
     place: str
     text: str
-    spans: list[Span] | None  # None for plain text, which is all trained and may be split
+    spans: Sequence[Span] | None  # None for plain text, which is all trained and may be split
     add_start: bool
     add_end: bool
+    holes: Sequence[Span] = ()
 
 
 class Encoder:
@@ -60,8 +68,11 @@ class Encoder:
         self._template = Template(tokenizer, source, options) if source else None
         self._masker = Masker(self._template, self._chars_in_row) if self._template else None
         self._special_tokens = tokenizer.special_tokens_map
+        self._added = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
+        self._any_added = any_of(list(self._added))
         self._pending: list[_Pending] = []
         self._pending_chars = 0
+        self.has_rendered = False
 
     def identity(self) -> str:
         """All that decides the tokens, beside the data and the options."""
@@ -79,12 +90,12 @@ class Encoder:
         elif not sample.text.strip() and sample.opens and sample.closes:
             self._report.count("empty", place)
         elif len(sample.text) <= 2 * BLOCK or not (sample.opens and sample.closes):
-            self._queue(_Pending(place, sample.text, None, sample.opens, sample.closes))
+            self._add_text(sample, place)
         else:
             _check_unicode(sample.text)
             chunks = (sample.text[at : at + BLOCK] for at in range(0, len(sample.text), BLOCK))
             for block in blocks(chunks):
-                self._queue(_Pending(place, block.text, None, block.opens, block.closes))
+                self._add_text(block, place)
 
     def documents(self) -> Iterator[Document]:
         """Those of the samples that were added since the last call."""
@@ -101,38 +112,92 @@ class Encoder:
                 else:
                     yield from self._cut(self._document(item, next(of_chats)), item)
 
+    def _add_text(self, block: Text, place: str) -> None:
+        # Only a long run of white space makes a block this large.
+        starts = range(0, max(len(block.text), 1), 4 * BLOCK)
+        for start in starts:
+            opens, closes = block.opens and not start, block.closes and start == starts[-1]
+            self._queue(
+                _Pending(place, block.text[start : start + starts.step], None, opens, closes)
+            )
+
     def _add_chat(self, chat: Chat, place: str) -> None:
-        if chat.trained and self._masker is None and not chat.is_pair:
+        masker, has_loss = self._masker, bool(chat.trained or chat.stretches)
+        if has_loss and masker is None and not chat.is_pair:
             raise UsageError(
                 f"{place} is a chat, but the model has no chat template. Give --chat-template a "
                 "Jinja file, or the name or folder of a model whose template to use."
             )
-        if self._masker:
-            self._masker.check_roles(chat)
-        if all(is_blank(chat.messages[turn]) for turn in chat.trained):
-            is_empty = bool(chat.trained) or all(map(is_blank, chat.messages))
+        chat = masker.template_for(chat).adapted(chat) if masker else chat
+        if not chat.stretches and all(is_blank(chat.messages[turn]) for turn in chat.trained):
+            is_empty = has_loss or all(map(is_blank, chat.messages))
             self._report.count("empty" if is_empty else "nothing_to_learn", place)
             return
-        rendered = self._masker.render(chat) if self._masker else _joined(chat)
-        is_bare = self._masker is None
-        self._queue(_Pending(place, rendered.text, rendered.spans, is_bare, is_bare))
+        texts = masker.render(chat) if masker else [_joined(chat)]
+        closers = masker.template_for(chat).end_of_turn if masker else []
+        for rendered in texts:
+            _check_unicode(rendered.text)
+        for rendered in texts:
+            self._queue_chat(rendered, place, is_bare=masker is None)
+        stop = self._last_added(closers[0]) if closers else None
         events = {
-            "no_template": is_bare,
-            "no_end_of_turn": self._masker and not self._masker.end_of_turn,
-            "no_prompt": all(map(is_blank, chat.messages[: chat.trained[0]])),
-            "rewritten": rendered.is_rewritten,
+            "no_template": masker is None,
+            "no_end_of_turn": masker and not closers,
+            "plain_end_of_turn": closers and stop is None,
+            "no_prompt": all(map(is_blank, chat.messages[: min(chat.trained, default=None)])),
             "special_text": any(self._special_text.search(m["content"]) for m in chat.messages),
         }
-        for event in filter(events.get, events):
+        for event in {*filter(events.get, events), *(x for each in texts for x in each.events)}:
             self._report.count(event, place)
-        if self._template and self._template.date:
-            self._report.date = self._template.date.isoformat()
+        if stop and self._added[stop] not in self._report.stop_ids:
+            self._report.stop_ids.append(self._added[stop])
+        if self._template:
+            self._note_template(self._template, chat)
+
+    def _last_added(self, closer: str) -> str | None:
+        return next(reversed(self._any_added.findall(closer)), None)
+
+    def _note_template(self, template: Template, chat: Chat) -> None:
+        fields = {key for message in chat.messages for key in message} - _USUAL_FIELDS
+        for column, names in (("messages", fields), ("chat_template_kwargs", {*chat.variables})):
+            self._report.note_unused(f"{column}.{name}" for name in sorted(names - template.words))
+        self._report.date = template.date.isoformat() if template.date else None
+        self.has_rendered = True
+
+    def _queue_chat(self, rendered: Rendered, place: str, is_bare: bool) -> None:
+        """Of a long text, only the tokens that will be kept get offsets. The rest are counted."""
+        text = rendered.text
+        size = len(text) if len(text) <= 2 * BLOCK else self._enough_for_a_row(text)
+        for block in blocks(text[at : at + BLOCK] for at in range(size, len(text), BLOCK)):
+            for at in range(0, len(block.text), 4 * BLOCK):
+                self._report.cut_tokens += self._count(block.text[at : at + 4 * BLOCK])
+        add_end = is_bare and size >= len(text)
+        self._queue(_Pending(place, text[:size], rendered.spans, is_bare, add_end, rendered.holes))
+
+    def _enough_for_a_row(self, text: str) -> int:
+        wanted = self._seq_len + _SPARE_TOKENS
+        size = 8 * wanted
+        while size < len(text) and self._count(text[:size]) < wanted:
+            size *= 2
+        return size
+
+    def _count(self, text: str) -> int:
+        return len(self._backend.encode_batch_fast([text], add_special_tokens=False)[0])
 
     def _chars_in_row(self, text: str) -> int:
         _check_unicode(text)
-        encoding = self._backend.encode(text, add_special_tokens=False)
+        head = text[: self._enough_for_a_row(text)]
+        encoding = self._backend.encode(head, add_special_tokens=False)
         beyond = encoding.token_to_chars(self._seq_len + 1)
         return beyond[1] if beyond else len(text)
+
+    @cached_property
+    def _endings(self) -> tuple[str, ...]:
+        """The tokens that end a text as well as an EOS does."""
+        closers = [self._special_tokens.get("eos_token", "")]
+        with contextlib.suppress(UsageError):
+            closers += self._masker.template_for(None).end_of_turn if self._masker else []
+        return tuple(filter(None, map(self._last_added, closers)))
 
     def _queue(self, item: _Pending) -> None:
         _check_unicode(item.text)
@@ -144,7 +209,8 @@ class Encoder:
         ids: list[int] = encoding.ids
         has_start = ids[: len(self._start_ids)] == self._start_ids
         start = self._start_ids if item.add_start and not has_start else []
-        end = [self._eos] if item.add_end and self._eos not in (None, *ids[-1:]) else []
+        has_end = self._eos in (None, *ids[-1:]) or item.text.rstrip().endswith(self._endings)
+        end = [self._eos] if item.add_end and not has_end else []
         document = np.array(start + ids + end, dtype=np.int32)
         trained = np.ones(len(document), dtype=np.bool_)
         if item.spans is not None:
@@ -153,6 +219,9 @@ class Encoder:
             for span in item.spans:
                 first, last = _tokens_in(span, offsets, item.text)
                 trained[len(start) + first : len(start) + last] = True
+            for hole in item.holes:
+                first, last = _tokens_of_hole(hole, offsets, item.text)
+                trained[len(start) + first : len(start) + last] = False
         # The template printed a BOS, and the sample began with one too.
         doubled = int(len(document) > 2 and document[0] == document[1] == self._bos)
         return Document(document[doubled:], trained[doubled:])
@@ -210,7 +279,15 @@ def _batches(pending: list[_Pending]) -> Iterator[list[_Pending]]:
 
 def _joined(chat: Chat) -> Rendered:
     prompt, completion = (message["content"] for message in chat.messages)
-    return Rendered(prompt + completion, [(len(prompt), len(prompt) + len(completion))])
+    others = (
+        message.get(key) for message in chat.messages for key in ("tool_calls", *REASONING_KEYS)
+    )
+    if any(others) or any(map(chat.variables.get, ("tools", "documents"))):
+        raise BadRow("with no chat template, its tools, calls or reasoning would be dropped.")
+    size, text = len(prompt), prompt + completion
+    spans = [(each.start, each.stop) for each in chat.stretches if each.turn == 0]
+    holes = [(size + each.start, size + each.stop) for each in chat.stretches if each.turn]
+    return Rendered(text, spans + [(size, len(text))] * bool(chat.trained), holes)
 
 
 def _check_unicode(text: str) -> None:
@@ -233,4 +310,16 @@ def _tokens_in(span: Span, offsets: list[Span], text: str) -> Span:
         left, right = offsets[first]
         if text[left:start].strip() and not text[start:right].strip():
             first += 1
+    return first, last
+
+
+def _tokens_of_hole(hole: Span, offsets: list[Span], text: str) -> Span:
+    """Those that overlap it, but for a token that takes only white space from it."""
+    start, end = hole
+    first = bisect_right(offsets, start, key=itemgetter(1))
+    last = bisect_left(offsets, end, key=itemgetter(0))
+    if first < last and offsets[first][0] < start and not text[start : offsets[first][1]].strip():
+        first += 1
+    if first < last and offsets[last - 1][1] > end and not text[offsets[last - 1][0] : end].strip():
+        last -= 1
     return first, last

@@ -8,25 +8,24 @@ count only if the text without them equals the real rendering, which is what get
 
 import json
 import re
-from collections.abc import Callable, Container
-from functools import partial
+from collections.abc import Container, Iterator
+from itertools import starmap, takewhile
+from operator import eq
 from typing import Any, NamedTuple
 
-from shardwise.data.chat.template import Template
-from shardwise.data.read.messages import REASONING_KEYS, with_arguments
-from shardwise.data.read.records import BadRow, brief
-from shardwise.data.read.samples import Chat, Message
+from shardwise.data.chat.probes import ProbedTemplate
+from shardwise.data.read.messages import REASONING_KEYS
+from shardwise.data.read.records import BadRow
+from shardwise.data.read.samples import Chat, Message, Span, Stretch
+from shardwise.data.read.tools import with_functions
 
 # A template that prints content as JSON or Python may escape the marks.
 _MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
-# Digits, which no template escapes, whether it prints JSON, XML or Python.
-_ARGUMENT = "5820394716{:06d}"
-_OTHER_TEMPLATE = "Give a --chat-template that shows it, or change the data."
 
 
 class Piece(NamedTuple):
     turn: int
-    what: str
+    fields: tuple[str, ...]  # several if they hold the same reasoning
 
 
 class Marked(NamedTuple):
@@ -61,22 +60,19 @@ class Marked(NamedTuple):
 
 
 class MarkedChat:
-    """A rendered chat. Making one refuses a chat of which the template drops something."""
+    """A chat's rendering, `text`, and where its pieces lie in it."""
 
-    def __init__(self, template: Template, chat: Chat) -> None:
-        self._template = template
-        self.chat = chat
-        self.text = template.render(chat.messages, chat.variables)
-        self.messages, self.pieces = _mark(chat.messages)
-        self.whole = self.render(self.messages)
-        self.is_rewritten = False
-        self._check_nothing_is_dropped()
-        self._check_arguments()
+    def __init__(self, template: ProbedTemplate, chat: Chat, text: str | None = None) -> None:
+        self.template, self.chat = template, chat
+        self.text = template.render(chat.messages, chat.variables) if text is None else text
+        self.with_all_marks, self.pieces = _mark(chat.messages)
+        self.messages = self.with_all_marks
+        self.whole = self.whole_with_all_marks = self.render(self.messages)
         if self.whole.text != self.text:
             self._keep_harmless_marks()
 
     def render(self, messages: list[Message], *, prompt: bool = False) -> Marked:
-        return Marked.parse(self._template.render(messages, self.chat.variables, prompt=prompt))
+        return Marked.parse(self.template.render(messages, self.chat.variables, prompt=prompt))
 
     def _keep_harmless_marks(self) -> None:
         """A mark can change a rendering, as when a template asks how a message ends."""
@@ -90,78 +86,34 @@ class MarkedChat:
         if self.whole.text != self.text:
             raise BadRow("the sample holds U+FDD0 or U+FDD1, which are not text. Remove them.")
 
-    def _check_nothing_is_dropped(self) -> None:
-        for name in ("tools", "documents"):
-            if self.chat.variables.get(name):
-                without = {**self.chat.variables, name: None}
-                if self._renders_alike(without):
-                    raise BadRow(f"the chat template would drop {name!r}. {_OTHER_TEMPLATE}")
-        for number, piece in enumerate(self.pieces):
-            if self._shows(self.whole, number):
-                continue
-            # Leaving out an earlier reply's reasoning is by design: the model never sees it again.
-            role = self.messages[piece.turn]["role"]
-            if role != "assistant" or not self._shows(
-                self.render(self.messages[: piece.turn + 1]), number
-            ):
+    def locate(self, stretch: Stretch, text: str, within: Span, shift: int = 0) -> Iterator[Span]:
+        """In `text`, which has its message `within` a span, `shift` later than `self.text`."""
+        turn, field, start, stop = stretch
+        value = self.chat.messages[turn][field]
+        own = (
+            n for n, each in enumerate(self.pieces) if each.turn == turn and field in each.fields
+        )
+        size = len(value.rstrip())
+        for place in self.whole.places.get(next(own, -1), [None]):
+            end = 0 if place is None else max(place + shift, 0)
+            shown = text[max(end - size, 0) : end]
+            backwards = zip(reversed(shown), reversed(value[:size]), strict=False)
+            alike = sum(takewhile(bool, starmap(eq, backwards)))
+            # What comes before the part that is printed as it stands must not be printed at all.
+            if any(each_shown(value[start : min(stop, size - alike)], text[slice(*within)])):
                 raise BadRow(
-                    f"the chat template would drop {piece.what} of message {piece.turn + 1} "
-                    f"(role {brief(role)}). {_OTHER_TEMPLATE}"
+                    f"cannot tell where the chat template puts the marked part of message "
+                    f"{turn + 1}. Mark the message as a whole."
                 )
-            self.is_rewritten = True
-
-    def _check_arguments(self) -> None:
-        """A mark cannot be put in a number, so each argument is swapped for a stand-in."""
-        stand_ins: dict[str, Piece] = {}
-
-        def stand_in(turn: int, what: str) -> str:
-            text = _ARGUMENT.format(len(stand_ins))
-            stand_ins[text] = Piece(turn, what)
-            return text
-
-        def swap(turn: int, arguments: Any) -> Any:
-            if isinstance(arguments, dict):
-                return {key: stand_in(turn, f"the argument {brief(key)}") for key in arguments}
-            return arguments if arguments == "{}" else stand_in(turn, "the arguments")
-
-        messages = [
-            with_arguments(message, partial(swap, turn))
-            for turn, message in enumerate(self.chat.messages)
-        ]
-        whole = self.render(messages).text if stand_ins else ""
-        for text, (turn, what) in stand_ins.items():
-            if text in whole:
-                continue
-            if text not in self.render(messages[: turn + 1]).text:
-                raise BadRow(
-                    f"the chat template would drop {what} of a tool call in message {turn + 1}. "
-                    + _OTHER_TEMPLATE
-                )
-            self.is_rewritten = True
-
-    def _renders_alike(self, variables: dict[str, Any]) -> bool:
-        try:
-            return self._template.render(self.chat.messages, variables) == self.text
-        except BadRow:
-            return False
-
-    def _shows(self, rendering: Marked, number: int) -> bool:
-        piece = self.pieces[number]
-        message = self.chat.messages[piece.turn]
-        if number not in rendering.places:
-            return False
-        if message["role"] != "assistant" or piece.what != "content":
-            return True
-        return _holds_all_of(message["content"], rendering.text, rendering.places[number][-1])
+            last = len(value) if text.startswith(value[size:], end) else size
+            if alike and (first := max(start, size - alike)) < min(stop, last):
+                yield end - size + first, end - size + min(stop, last)
 
 
-def _holds_all_of(content: str, text: str, end: int) -> bool:
-    """Templates may take a reply apart at its tags and lines, but not leave a part of it out."""
-    if text.endswith(content.strip(), 0, end):
-        return True
-    text = text[:end]
-    parts = (part.strip() for part in re.split(r"<[^<>]*>|[\r\n]", content))
-    return all(part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text for part in parts)
+def each_shown(content: str, text: str) -> Iterator[bool]:
+    """For each part of it, as templates may take content apart at its tags and lines."""
+    for part in filter(None, map(str.strip, re.split(r"<[^<>]*>|[\r\n]", content))):
+        yield part in text or json.dumps(part, ensure_ascii=False)[1:-1] in text
 
 
 def _mark(
@@ -169,29 +121,24 @@ def _mark(
 ) -> tuple[list[Message], list[Piece]]:
     pieces: list[Piece] = []
 
-    def mark(text: Any, turn: int, what: str) -> Any:
+    def mark(text: Any, turn: int, *fields: str) -> Any:
         # Templates test for empty content and trim the rest; a mark must disturb neither.
         if not isinstance(text, str) or not text.strip():
             return text
         number, end = len(pieces), len(text.rstrip())
-        pieces.append(Piece(turn, what))
+        pieces.append(Piece(turn, fields))
         if only is not None and number not in only:
             return text
         return f"{text[:end]}\ufdd0{number}\ufdd1{text[end:]}"
 
-    return [_mark_message(message, turn, mark) for turn, message in enumerate(messages)], pieces
+    def marked(turn: int, message: Message) -> Message:
+        changed = {"content": mark(message["content"], turn, "content")}
+        for key in REASONING_KEYS:
+            if message.get(key) and key not in changed:
+                alike = [other for other in REASONING_KEYS if message.get(other) == message[key]]
+                changed |= dict.fromkeys(alike, mark(message[key], turn, *alike))
+        return with_functions(
+            message | changed, lambda f: f | {"name": mark(f["name"], turn, "tool_calls")}
+        )
 
-
-def _mark_message(message: Message, turn: int, mark: Callable[[Any, int, str], Any]) -> Message:
-    def mark_call(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return {**call, "function": mark_call(call["function"])}
-        return {**call, "name": mark(call["name"], turn, "a tool call")}
-
-    marked = {**message, "content": mark(message["content"], turn, "content")}
-    if keys := [key for key in REASONING_KEYS if message.get(key)]:
-        reasoning = mark(message[keys[0]], turn, "the reasoning")
-        marked |= {key: reasoning for key in keys if message[key] == message[keys[0]]}
-    if "tool_calls" in message:
-        marked["tool_calls"] = [mark_call(call) for call in message["tool_calls"]]
-    return marked
+    return [marked(turn, message) for turn, message in enumerate(messages)], pieces

@@ -1,201 +1,145 @@
-"""Which characters of a rendered chat carry loss: the replies, each with its end-of-turn token."""
+"""A chat as text, and which of its characters carry loss.
 
-import json
+Each trained reply follows the very prompt that inference would give it. For most templates the
+whole chat's rendering has that property. A reply for which it does not becomes a text of its own.
+"""
+
 import re
-from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from bisect import bisect_left
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from shardwise.data.chat.marking import Marked, MarkedChat
-from shardwise.data.chat.template import BLOCK_END, BLOCK_START, Template
-from shardwise.data.read.messages import with_arguments
-from shardwise.data.read.records import BadRow, brief
-from shardwise.data.read.samples import Chat, Message
-from shardwise.errors import did_you_mean
+from shardwise.data.chat.omissions import Omissions
+from shardwise.data.chat.probes import ProbedTemplate
+from shardwise.data.chat.spans import declared_spans, inferred_span
+from shardwise.data.chat.template import Template
+from shardwise.data.read.messages import REASONING_KEYS
+from shardwise.data.read.records import BadRow
+from shardwise.data.read.samples import Chat, Message, Span
 
-Span = tuple[int, int]
-_ROLES = ("system", "user", "assistant", "tool", "developer", "ipython", "tool_response")
-# Stand-ins that no template trims, escapes or prints of itself.
-_REPLY = "7310582946"
-_QUESTION: Message = {"role": "user", "content": "6492850137"}
-_ANSWER: Message = {"role": "assistant", "content": _REPLY}
+MOST_REPLIES = 2000
+"""In one row. Each costs a rendering of all that comes before it."""
+_FEW_MESSAGES = 32
+_REASONING_TAG = re.compile(r"<(/?)([\w:]*(?:think|thought|reason)\w*)>\s*\Z")
 
 
 class Rendered(NamedTuple):
     text: str
-    spans: list[Span]
-    is_rewritten: bool = False
+    spans: Sequence[Span]
+    holes: Sequence[Span] = ()  # in the spans, without loss
+    events: Sequence[str] = ()  # for the report
 
 
 class Masker:
     def __init__(self, template: Template, chars_in_row: Callable[[str], int]) -> None:
         """`chars_in_row` says how much of a text is kept when it is cut to a row."""
-        self._template = template
+        self._probed = {has: ProbedTemplate(template, has) for has in (False, True)}
         self._chars_in_row = chars_in_row
 
-    def render(self, chat: Chat) -> Rendered:
-        """The text is exactly the template's. If a reply's place is in doubt, this raises."""
-        if any("tool_calls" in message for message in chat.messages) and self._wants_json_text:
-            dumps = partial(json.dumps, ensure_ascii=False)
-            chat = chat._replace(messages=[with_arguments(each, dumps) for each in chat.messages])
-        marked = MarkedChat(self._template, chat)
-        spans = self._declared_spans(marked) or list(self._inferred_spans(marked))
-        return Rendered(marked.text, spans, marked.is_rewritten)
+    def template_for(self, chat: Chat | None) -> ProbedTemplate:
+        return self._probed[bool(chat and chat.variables.get("tools"))]
 
-    @cached_property
-    def end_of_turn(self) -> re.Pattern[str] | None:
-        """What the template closes replies with, which may differ for the last one."""
-        _, earlier, last = self._probe([_QUESTION, _ANSWER] * 2)
-        if not last.strip():
-            return None
-        tokenizer = self._template.tokenizer
-        added = [token.content for token in tokenizer.added_tokens_decoder.values()]
-        special = any_of([token for token in added if token.strip()])
-        # Where the vocabulary has no token for the template's ending, it is plain text.
-        if not (found := special.search(last)):
-            return any_of([last.strip()])
-        # Some close with several tokens in a row, of which it is the last that stops generation.
-        run = re.compile(f"(?:{special.pattern})+").match(last, found.start())
-        before, eos, _ = (run or found)[0].partition(str(tokenizer.eos_token))
-        if (eos or before == last.strip()) and earlier.lstrip().startswith(before + eos):
-            return any_of([before + eos])
-        closers = [found[0]]
-        if found := special.search(earlier.partition(_QUESTION["content"])[0]):
-            closers.append(found[0])
-        return any_of(closers)
+    def render(self, chat: Chat) -> list[Rendered]:
+        """Of an adapted chat. If a reply's place is in doubt, this raises."""
+        template = self.template_for(chat)
+        text = template.render(chat.messages, chat.variables)
+        kept = self._up_to_cut(template, chat, text)
+        if len(kept.trained) > MOST_REPLIES:
+            raise BadRow(f"the chat is over the limit of {MOST_REPLIES:,} replies in a row.")
+        marked = MarkedChat(template, kept, text if kept is chat else None)
+        declared, spans, apart = declared_spans(marked), dict[int, Span](), list[int]()
+        for turn in kept.trained:
+            prompt = _prompt(marked, turn)
+            if prompt and not marked.text.startswith(prompt.text):
+                apart.append(turn)
+            else:
+                _, after = next(reversed(spans.values()), (0, 0))
+                spans[turn] = declared.get(turn) or inferred_span(marked, turn, prompt, after)
+        texts = [_on_its_own(template, kept.through(turn), apart) for turn in apart]
+        prompts = [s for s in kept.stretches if kept.messages[s.turn]["role"] != "assistant"]
+        if spans or prompts or not apart:
+            is_rewritten = Omissions(marked, set(apart)).check()
+            holes = [
+                hole
+                for each in kept.stretches
+                if each.turn in spans
+                for hole in marked.locate(each, marked.text, spans[each.turn])
+            ]
+            more = [x for each in prompts for x in marked.locate(each, marked.text, (0, len(text)))]
+            events = ["rewritten"] * is_rewritten + ["trained_prompt"] * bool(more)
+            texts.append(Rendered(text, [*spans.values(), *more], holes, events))
+        return texts
 
-    @cached_property
-    def _prompt_opens_reply(self) -> bool:
-        """False for a template that heads its replies, but ignores `add_generation_prompt`."""
-        prompt = self._template.render([_QUESTION], {}, prompt=True)
-        if prompt != self._template.render([_QUESTION], {}):
-            return True
-        return prompt.rstrip() == self._probe([_QUESTION, _ANSWER])[0].rstrip()
+    def _up_to_cut(self, template: ProbedTemplate, chat: Chat, text: str) -> Chat:
+        """A long chat, without the messages that make no difference to its row."""
+        if len(chat.messages) <= _FEW_MESSAGES or (size := self._chars_in_row(text)) == len(text):
+            return chat
 
-    @cached_property
-    def _wants_json_text(self) -> bool:
-        """Whether a call's arguments come out as JSON only if they go in as JSON, in a string."""
+        def fills_row(turn: int) -> bool:
+            return template.render(chat.messages[: turn + 1], chat.variables).startswith(
+                text[:size]
+            )
 
-        def rendered(arguments: object) -> str:
-            function = {"name": "f", "arguments": arguments}
-            calls = [{"id": _REPLY[:9], "type": "function", "function": function}]
-            reply = {"role": "assistant", "content": "", "tool_calls": calls}
-            try:
-                return self._template.render([_QUESTION, reply], {})
-            except BadRow:
-                return ""
-
-        arguments = {"a": _REPLY}
-        text, from_object = json.dumps(arguments), rendered(arguments)
-        # Such a template fails on an object, or prints it as Python does.
-        return (not from_object or str(arguments) in from_object) and text in rendered(text)
-
-    def _probe(self, messages: list[Message]) -> list[str]:
-        """What the template prints before, between and after the replies."""
-        replies = sum(message is _ANSWER for message in messages)
-        try:
-            parts = self._template.render(messages, {}).split(_REPLY)
-        except BadRow:
-            system = {"role": "system", "content": "-"}
-            parts = self._template.render([system, *messages], {}).split(_REPLY)
-        if len(parts) != replies + 1:
-            raise BadRow("the chat template does not print each reply once. Give another.")
-        return parts
-
-    def check_roles(self, chat: Chat) -> None:
-        """Many templates print any role, so a misspelt "assistant" would silently lose its loss."""
-        for number, message in enumerate(chat.messages, 1):
-            role = message["role"]
-            if role not in _ROLES and not re.search(
-                f"==\\s*['\"]{re.escape(role)}['\"]", self._template.text
-            ):
-                raise BadRow(
-                    f"message {number} has the role {brief(role)}. Expected system, user, "
-                    f"assistant or tool.{did_you_mean(role, _ROLES)}"
-                )
-
-    def _declared_spans(self, marked: MarkedChat) -> list[Span] | None:
-        """The template's own `{% generation %}` blocks, if it has one for each reply."""
-        if not self._template.has_blocks:
-            return None
-        chat = marked.chat
-        shown = self._template.render(chat.messages, chat.variables, show_blocks=True)
-        parts = re.split(f"[{BLOCK_START}{BLOCK_END}]", shown)
-        replies = [turn for turn, item in enumerate(chat.messages) if item["role"] == "assistant"]
-        if "".join(parts) != marked.text or len(parts) != 2 * len(replies) + 1:
-            return None
-        spans, end = {}, 0
-        for turn, before, block in zip(replies, parts[::2], parts[1::2], strict=False):
-            start = end + len(before)
-            end = start + len(block)
-            spans[turn] = start, self._with_end_of_turn(marked.text, end)
-        return [spans[turn] for turn in chat.trained]
-
-    def _with_end_of_turn(self, text: str, end: int) -> int:
-        """Some templates close their block just before the end-of-turn token."""
-        found = self.end_of_turn.search(text, end) if self.end_of_turn else None
-        return found.end() if found and not text[end : found.start()].strip() else end
-
-    def _inferred_spans(self, marked: MarkedChat) -> Iterator[Span]:
-        # Each reply costs a rendering of all before it, so stop where a long chat will be cut.
-        is_long = len(marked.chat.trained) > 16
-        kept = self._chars_in_row(marked.text) if is_long else len(marked.text)
-        previous_end = 0
-        for turn in marked.chat.trained:
-            if previous_end > kept:
-                return
-            start = self._start(marked, turn)
-            end = None if start is None else self._end(marked, turn, start)
-            if (
-                start is None
-                or end is None
-                or not previous_end <= start <= end
-                or not _holds_only(marked, turn, start, end)
-            ):
-                raise BadRow(
-                    f"cannot tell where the chat template puts message {turn + 1}. Give a "
-                    "--chat-template with {% generation %} and {% endgeneration %} around replies."
-                )
-            yield start, end
-            previous_end = end
-
-    def _start(self, marked: MarkedChat, turn: int) -> int | None:
-        """Where the model would take over: after the prompt that the earlier messages make."""
-        before = marked.messages[:turn]
-        if before and self._prompt_opens_reply:
-            start = marked.whole.end_of(marked.render(before, prompt=True))
-            if start is not None:
-                return start
-        # The prompt holds something that finished replies do not, such as an opened <think>.
-        rendering = marked.render([*before, _ANSWER, _QUESTION])
-        header, found, _ = rendering.text.partition(_REPLY)
-        return marked.whole.end_of(Marked(header, rendering.places)) if found else None
-
-    def _end(self, marked: MarkedChat, turn: int, start: int) -> int | None:
-        message = marked.chat.messages[turn]
-        own = [
-            next((place for place in places if place >= start), start)
-            for number, places in marked.whole.places.items()
-            if marked.pieces[number].turn == turn
-        ]
-        # A mark says where text ends, but not where a tool call's arguments do.
-        if "tool_calls" in message or not self.end_of_turn or (message["content"] and not own):
-            through = marked.render(marked.messages[: turn + 1])
-            end = marked.whole.end_of(through._replace(text=through.text.rstrip()))
-            if end is not None:
-                return max(start, end)
-        found = self.end_of_turn and self.end_of_turn.search(marked.text, max([start, *own]))
-        return found.end() if found else None
+        replies = [turn for turn, each in enumerate(chat.messages) if each["role"] == "assistant"]
+        enough = 8
+        while enough < len(replies) and not fills_row(replies[enough]):
+            enough *= 2
+        last = bisect_left(replies[:enough], True, key=fills_row)
+        return chat.through(replies[last]) if last < len(replies) else chat
 
 
-def _holds_only(marked: MarkedChat, turn: int, start: int, end: int) -> bool:
-    """Whether the span takes in all of this message's pieces, and no other message's."""
-    return all(
-        any(start < place <= end for place in places) == (marked.pieces[number].turn == turn)
-        for number, places in marked.whole.places.items()
+def _prompt(marked: MarkedChat, turn: int) -> Marked | None:
+    if turn and marked.template.prompt_opens_reply:
+        return marked.render(marked.messages[:turn], prompt=True)
+    return None
+
+
+def _on_its_own(template: ProbedTemplate, chat: Chat, apart: list[int]) -> Rendered:
+    """The prompt that the earlier messages make, and then the last one as the template has it."""
+    *before, reply = chat.messages
+    turn, marked = len(before), MarkedChat(template, chat)
+    prompt, marked_prompt = (
+        template.render(before, chat.variables, prompt=True),
+        _prompt(marked, turn),
     )
+    start, end = inferred_span(marked, turn, marked_prompt)
+    body, checked = marked.text[start:end], marked
+    tag = _REASONING_TAG.search(prompt[-100:])
+    if tag and marked_prompt and marked.whole.end_of(marked_prompt) is None:
+        body, rest = _after_reasoning_tag(tag, body, reply, turn)
+        checked = MarkedChat(template, chat._replace(messages=[*before, rest]))
+    Omissions(checked, set(apart) - {turn}, has_own_prompt=True).check()
+    text, span = prompt + body, (len(prompt), len(prompt) + len(body))
+    own = (each for each in chat.stretches if each.turn == turn)
+    holes = [hole for each in own for hole in marked.locate(each, text, span, len(text) - end)]
+    return Rendered(text, [span], holes, ["apart"])
 
 
-def any_of(texts: list[str]) -> re.Pattern[str]:
-    longest_first = sorted(texts, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+def _after_reasoning_tag(
+    tag: re.Match[str], body: str, reply: Message, turn: int
+) -> tuple[str, Message]:
+    """What the model writes after a prompt that ends in `tag`, and the template's share of it.
+
+    Such templates often print no reasoning at all, not even the last reply's.
+    """
+    opener, closer = f"<{tag[2]}>", f"</{tag[2]}>"
+    thought, has_closer, answer = reply["content"].rpartition(closer)
+    thought = thought.lstrip().removeprefix(opener).lstrip()
+    in_field = next(filter(None, map(reply.get, REASONING_KEYS)), "")
+    if tag[1] and (thought or in_field):
+        raise BadRow(
+            f"message {turn + 1} has reasoning, but the chat template's prompt closes {opener} "
+            "before it. Turn that off, as with --template-option enable_thinking=true."
+        )
+    if closer in body:
+        left = body.partition(closer)[2] if tag[1] else body.lstrip().removeprefix(opener)
+        return left.lstrip(), reply
+    if tag[1]:
+        return body, reply
+    if has_closer:
+        gap = answer[: len(answer) - len(answer.lstrip())]
+        return thought + closer + gap + body.lstrip(), reply | {"content": answer}
+    same = {key for key in REASONING_KEYS if reply.get(key) == in_field}
+    rest = {key: value for key, value in reply.items() if key not in same}
+    return f"{str(in_field).strip()}\n{closer}\n\n{body}", rest

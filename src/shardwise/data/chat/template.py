@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateSyntaxError
 
 from shardwise.data.options import DataOptions
-from shardwise.data.read.records import BadRow, printable
+from shardwise.data.read.records import BadRow
 from shardwise.data.read.samples import Message
 from shardwise.errors import UsageError, did_you_mean
 
@@ -46,6 +46,7 @@ class Template:
         # These would reach apply_chat_template as its own arguments, not the template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {"messages", "conversations", *arguments} - {"tools", "documents"}
+        self.words = set(re.findall(r"\w+", self.text))
         self._check_variables()
 
     def render(
@@ -76,12 +77,12 @@ class Template:
                 f"The chat template is not valid Jinja, on line {error.lineno}: {error.message}"
             ) from None
         except Exception as error:  # a template is a program, and can fail in any way
-            reason = printable(str(error))[:300]
+            reason = str(error)[:300]
             raise BadRow(f"the chat template refuses this sample: {reason}") from None
         return str(text)
 
     def _check_variables(self) -> None:
-        words = set(re.findall(r"\w+", self.text)) - self._reserved
+        words = self.words - self._reserved
         for name in self._variables:
             if name not in words:
                 raise UsageError(

@@ -1,153 +1,155 @@
 """Bringing chat messages, in any of the usual spellings, to the form that templates expect."""
 
-import ast
-import math
-from collections.abc import Callable
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
-from shardwise.data.read.json_file import parse_json
-from shardwise.data.read.records import BadRow, brief, fold, without_repeats
-from shardwise.data.read.samples import Message
+from shardwise.data.read.columns import MEDIA
+from shardwise.data.read.marks import detailed_spans, mark_of
+from shardwise.data.read.records import BadRow, brief, fold, without_nulls
+from shardwise.data.read.samples import Message, Span
+from shardwise.data.read.tools import read_calls
+from shardwise.data.read.values import as_list, as_text, fold_keys, is_absent
 
-REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
-# How OpenAI's format and other trainers' turn a reply's loss off.
-_NO_LOSS = {"weight": 0, "train": False, "training": False, "loss": False, "masked": True}
+REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
+_CALL_KEYS = ("tool_calls", "toolcalls", "tool_call", "function_call")
+_CALL_ROLES = ("function_call", "tool_call")
 _ROLES = {
     "human": "user",
-    "gpt": "assistant",
-    "chatgpt": "assistant",
-    "bot": "assistant",
-    "ai": "assistant",
-    "model": "assistant",
-    "observation": "tool",
-    "function": "tool",
-    "function_response": "tool",
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "ai", "model", *_CALL_ROLES), "assistant"),
+    **dict.fromkeys(("observation", "function", "function_response"), "tool"),
+}
+_PART_FIELDS = {
+    **dict.fromkeys(("text", "input_text", "output_text", "refusal"), "content"),
+    **dict.fromkeys(("reasoning", "thinking", "think"), "reasoning"),
+    **dict.fromkeys(("tool_call", "tool_use"), "tool_calls"),
 }
 
 
-def fold_keys(value: Any, what: str) -> dict[str, Any]:
-    if not isinstance(value, dict):
-        raise BadRow(f"expected {what} to be an object, but found {brief(value)}.")
-    return without_repeats((fold(str(key)), item) for key, item in value.items())
+class Turn(NamedTuple):
+    message: Message
+    is_trained: bool  # only ever a reply
+    stretches: tuple[tuple[str, int, int], ...] = ()  # as `Stretch`, without the turn
 
 
-def as_text(value: Any, what: str) -> str:
-    """A string, a number, or a list of text parts."""
-    if isinstance(value, str):
-        return value
-    if isinstance(value, list):
-        return "".join(_part_text(part, what) for part in value)
-    if type(value) is int or (type(value) is float and math.isfinite(value)):
-        return str(value)
-    found = "null" if value is None else brief(value)
-    raise BadRow(f"expected {what} to be text, but found {found}.")
+class _Part(NamedTuple):
+    field: str
+    value: Any
+    mark: bool | None
 
 
-def unpacked(value: Any, what: str) -> Any:
-    """A list or an object, which a table's cell holds as JSON or, from pandas, as Python."""
-    if not isinstance(value, str):
-        # pandas writes an empty cell as NaN, the one value that differs from itself.
-        return value if value == value else None
-    if not value.strip():
-        return None
-    try:
-        return parse_json(value)
-    except BadRow as fault:
-        try:
-            return ast.literal_eval(value.strip())
-        except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):
-            raise BadRow(f"expected {what} to be a list or an object; it is {fault}") from None
+def read_turns(value: Any, what: str) -> list[Turn]:
+    items, turns = as_list(value, what), list[Turn]()
+    # Only Arrow gives a question a null for tool calls. It has put nulls in the arguments too.
+    if any(_has_null_calls(item) for item in items):
+        items = without_nulls(items)
+    for number, item in enumerate(items, 1):
+        fields = fold_keys(item, f"message {number}")
+        turn = read_turn(fields, f"message {number}")
+        # ms-swift gives each of a reply's calls a message of its own.
+        is_call = fold(str(fields.get("role") or fields.get("from"))) == "tool_call"
+        if is_call and turns and turns[-1].message["role"] == "assistant":
+            if turns[-1].is_trained != turn.is_trained:
+                raise BadRow(f"message {number} is a call of the reply before, with another mark.")
+            calls = [*turns[-1].message.get("tool_calls", ()), *turn.message.pop("tool_calls")]
+            merged = turn.message | turns[-1].message | {"tool_calls": calls}
+            turns[-1] = turns[-1]._replace(message=merged)
+        else:
+            turns.append(turn)
+    return turns
 
 
-def as_list(value: Any, what: str) -> list[Any]:
-    items = unpacked(value, what)
-    if items is not None and not isinstance(items, list):
-        raise BadRow(f"expected {what} to be a list, but found {brief(items)}.")
-    return items or []
+def _has_null_calls(item: Any) -> bool:
+    is_question = isinstance(item, dict) and item.get("role") == "user"
+    return is_question and item.get("tool_calls", ()) is None
 
 
-def read_messages(value: Any, what: str) -> list[Message]:
-    return [
-        _read_message(item, f"message {number}")
-        for number, item in enumerate(as_list(value, what), 1)
-    ]
+def read_turn(fields: dict[str, Any], what: str) -> Turn:
+    message = {key: item for key, item in fields.items() if item is not None}
+    given_role = message.pop("role" if "role" in message else "from", None)
+    content = message.pop("content" if "content" in message else "value", None)
+    if content in (None, "") and "refusal" in message:
+        content = message.pop("refusal")
+    has_more = message.keys() & {*_CALL_KEYS, *REASONING_KEYS}
+    if not isinstance(given_role, str) or (content is None and not has_more):
+        raise BadRow(
+            f"expected {what} to have 'role' and 'content' (or 'from' and 'value'), but found "
+            f"{brief(fields)}."
+        )
+    for key in (key for key in MEDIA if message.get(key)):
+        raise BadRow(f"{what} has {key!r}, but only text can be trained on.")
+    role = _ROLES.get(fold(given_role), fold(given_role))
+    parts = [_Part("tool_calls", message.pop(key), None) for key in _CALL_KEYS if key in message]
+    if fold(given_role) in _CALL_ROLES and not is_absent(content):
+        parts.append(_Part("tool_calls", content, None))
+    elif content is not None:
+        parts += _parts(content, "content", f"the content of {what}", role)
+    keys = [key for key in REASONING_KEYS if isinstance(message.get(key), str | list | dict)]
+    key = next((key for key in keys if message[key]), REASONING_KEYS[0])
+    if key in keys:
+        parts += _parts(message[key], "reasoning", f"the reasoning of {what}", role)
+    return _joined({"role": role, "content": "", **message}, parts, key, what)
 
 
-def is_trained(message: Message) -> bool:
-    is_off = any(message.get(key) == value for key, value in _NO_LOSS.items())
-    return message["role"] == "assistant" and not is_off
+def _parts(value: Any, field: str, what: str, role: str) -> list[_Part]:
+    parts = []
+    for part in value if isinstance(value, list) else [value]:
+        if not isinstance(part, dict):
+            parts.append(_Part(field, as_text(part, what), None))
+            continue
+        fields = fold_keys(part, what)
+        kind = fold(str(fields.get("type") or "text"))
+        if kind not in _PART_FIELDS:
+            raise BadRow(
+                f"{what} has a part of type {brief(kind)}, but only text can be trained on."
+            )
+        found = (fields.get(key) for key in ("text", "value", "content", kind))
+        held = next((each for each in found if each is not None), None)
+        mark = mark_of(fields, f"a part of {what}", is_reply=role == "assistant")
+        if _PART_FIELDS[kind] == "tool_calls":
+            parts.append(_Part("tool_calls", fields if held is None else held, mark))
+        else:
+            text = as_text(held, f"the 'text' of each part of {what}")
+            parts.append(_Part(field if field != "content" else _PART_FIELDS[kind], text, mark))
+    return parts
 
 
-def with_arguments(message: Message, change: Callable[[Any], Any]) -> Message:
-    """A copy in which `change` has been applied to the arguments of each tool call."""
+def _joined(message: Message, parts: list[_Part], reasoning_key: str, what: str) -> Turn:
+    """The message with its parts put together, and with the loss that its marks give them."""
+    is_reply = message["role"] == "assistant"
+    mark = mark_of(message, what, is_reply=is_reply)
+    default, spans = is_reply if mark is None else mark, {}
+    for field, key in (("content", "content"), ("reasoning", reasoning_key)):
+        if own := [part for part in parts if part.field == field]:
+            message[key] = "".join(part.value for part in own)
+            detailed = detailed_spans(message, field, len(message[key]), what)
+            ends = accumulate(len(part.value) for part in own)
+            spans[key] = [
+                (max(end - len(part.value), start), min(end, stop))
+                for part, end in zip(own, ends, strict=True)
+                if (default or (detailed and mark is None) if part.mark is None else part.mark)
+                for start, stop in ([(0, end)] if detailed is None else detailed)
+                if max(end - len(part.value), start) < min(end, stop)
+            ]
+    of_calls = [part for part in parts if part.field == "tool_calls"]
+    if calls := [x for part in of_calls for x in read_calls(part.value, f"a tool call of {what}")]:
+        message["tool_calls"] = calls
+    if not is_reply:
+        return Turn(message, False, tuple((key, *x) for key, its in spans.items() for x in its))
+    states = {default if part.mark is None else part.mark for part in of_calls if calls}
+    is_partly_on = True in states or any(spans.values())
+    if False in states and is_partly_on:
+        raise BadRow(f"{what} trains only some of a reply with tool calls. Mark all of it alike.")
+    if not is_partly_on:
+        return Turn(message, default and is_blank(message))
+    gaps = ((key, *gap) for key, its in spans.items() for gap in _gaps(its, len(message[key])))
+    return Turn(message, True, tuple(gaps))
 
-    def changed(call: dict[str, Any]) -> dict[str, Any]:
-        if "function" in call:
-            return {**call, "function": changed(call["function"])}
-        return {**call, "arguments": change(call["arguments"])}
 
-    if "tool_calls" not in message:
-        return message
-    return {**message, "tool_calls": [changed(call) for call in message["tool_calls"]]}
+def _gaps(spans: list[Span], size: int) -> list[Span]:
+    edges = [0, *(edge for span in spans for edge in span), size]
+    return [gap for gap in zip(edges[::2], edges[1::2], strict=True) if gap[0] < gap[1]]
 
 
 def is_blank(message: Message) -> bool:
     others = (message.get(key) for key in ("tool_calls", *REASONING_KEYS))
     return not message["content"].strip() and not any(others)
-
-
-def _part_text(part: Any, what: str) -> str:
-    if isinstance(part, str):
-        return part
-    fields = fold_keys(part, f"each part of {what}")
-    kind = fold(str(fields.get("type", "text")))
-    if kind not in ("text", "input_text", "output_text"):
-        raise BadRow(f"{what} has a part of type {brief(kind)}, but only text can be trained on.")
-    return as_text(fields.get("text"), f"the 'text' of each part of {what}")
-
-
-def _read_message(value: Any, what: str) -> Message:
-    message = {key: item for key, item in fold_keys(value, what).items() if item is not None}
-    role = message.pop("role" if "role" in message else "from", None)
-    content = message.pop("content" if "content" in message else "value", None)
-    calls = as_list(message.pop("tool_calls", None), f"the tool calls of {what}")
-    if "function_call" in message:
-        calls = [*calls, _wrap_call(message.pop("function_call"))]
-    if not isinstance(role, str) or (content is None and not calls):
-        raise BadRow(
-            f"expected {what} to have 'role' and 'content' (or 'from' and 'value'), but found "
-            f"{brief(value)}."
-        )
-    if fold(role) == "function_call":
-        found = unpacked(content, f"the function call in {what}")
-        calls = [_wrap_call(call) for call in (found if isinstance(found, list) else [found])]
-        role, content = "assistant", None
-    if message.get("weight", 1) not in (0, 1):
-        raise BadRow(f"the weight of {what} is {brief(message['weight'])}, but must be 0 or 1.")
-    if calls:
-        message["tool_calls"] = [_read_call(call, f"a tool call of {what}") for call in calls]
-    return {
-        "role": _ROLES.get(fold(role), fold(role)),
-        "content": "" if content is None else as_text(content, f"the content of {what}"),
-        **message,
-    }
-
-
-def _wrap_call(function: Any) -> dict[str, Any]:
-    return {"type": "function", "function": function}
-
-
-def _read_call(value: Any, what: str) -> dict[str, Any]:
-    call = fold_keys(value, what)
-    if "function" in call:
-        return {**call, "function": _read_call(call["function"], what)}
-    if not isinstance(call.get("name"), str):
-        raise BadRow(f"expected {what} to have a 'name', but found {brief(value)}.")
-    key = next((key for key in _ARGUMENT_KEYS if call.get(key) is not None), "arguments")
-    # OpenAI stores arguments as a string of JSON. Templates would quote that a second time.
-    arguments = unpacked(call.get(key), f"the arguments of {what}")
-    if key != "arguments":
-        del call[key]
-    call["arguments"] = {} if arguments is None else arguments
-    return call

@@ -7,7 +7,7 @@ from typing import TextIO
 from shardwise.data.options import DataOptions
 from shardwise.data.read.records import BadRow, BrokenFile, Record, too_large
 from shardwise.data.read.samples import Text
-from shardwise.data.read.textfile import numbered_lines, undecodable
+from shardwise.data.read.textfile import blank_run, numbered_lines, undecodable
 
 # Tokenizers need about 100 bytes of memory for each character that they are given at once.
 BLOCK = 1 << 19
@@ -17,7 +17,7 @@ _CUTS = (re.compile(r"(?s).*\S\n(?=\S)"), re.compile(r"(?s).*\S(?= \S)"))
 
 def read_plain(text: TextIO, options: DataOptions) -> Iterator[Record]:
     if options.text_unit == "file":
-        return _read_whole(text)
+        return _read_whole(text, options.max_record_chars)
     return _read_units(text, options.max_record_chars, by_line=options.text_unit == "line")
 
 
@@ -34,9 +34,15 @@ def blocks(chunks: Iterable[str]) -> Iterator[Text]:
     yield Text(held, opens=opens)
 
 
-def _read_whole(text: TextIO) -> Iterator[Record]:
+def _read_whole(text: TextIO, limit: int) -> Iterator[Record]:
+    def chunks() -> Iterator[str]:
+        blank = 0
+        while chunk := text.read(BLOCK):
+            blank = blank_run(blank, chunk, limit, line) if chunk.isspace() else 0
+            yield chunk
+
     line = 1
-    for block in blocks(iter(lambda: text.read(BLOCK), "")):
+    for block in blocks(chunks()):
         if fault := undecodable(block.text):
             raise BrokenFile(line + fault[0], str(fault[1]))
         body = re.sub(r"\A\s*\n", "", block.text) if block.opens else block.text

@@ -3,13 +3,12 @@
 import re
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from shardwise.errors import UsageError
 
-_UNPRINTABLE = re.compile(
-    "[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]",
-)
+MOST_DEPTH = 100
+TOO_DEEP = f"values are nested past the limit of {MOST_DEPTH} levels."
 
 
 class BadRow(UsageError):
@@ -23,36 +22,59 @@ class BrokenFile(Exception):
 class Record(NamedTuple):
     place: str  # "line 7"
     value: Any  # a BadRow if the record could not be read
+    event: str | None = None  # for the report
 
 
-class TableRow(dict[str, str]):
-    """Every cell is a string, so one that spells a list may be a list."""
+class Unusable:
+    """Stands for a value that cannot be had. It spoils a row only if the row needs it."""
+
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def __repr__(self) -> str:
+        return f"that {self._reason}"
+
+    def __str__(self) -> NoReturn:
+        raise BadRow(f"{self._reason}.")
+
+    __bool__ = __str__
 
 
-@lru_cache(maxsize=4096)
+class Spelled(float):
+    """A number that remembers its digits, since the answer 3.10 is not the answer 3.1."""
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+@lru_cache(maxsize=1 << 16)
 def fold(key: str) -> str:
     """A key without the differences that people do not mean: case, edge space, `-` for `_`."""
     return re.sub(r"[\s-]+", "_", key.strip().lower())
 
 
-def without_repeats(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+def as_object(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for key, value in pairs:
-        if key in values:
-            raise BadRow(f"the key {brief(key)} appears twice. Remove one.")
-        values[key] = value
+        is_clash = key in values and values[key] != value
+        values[key] = Unusable(f"the key {brief(key)} appears twice") if is_clash else value
     return values
 
 
+def without_nulls(value: Any, but: tuple[str, ...] = (), depth: int = 0) -> Any:
+    """Arrow gives each object the keys of all the others, as nulls that templates would print."""
+    if depth > MOST_DEPTH:
+        raise BadRow(TOO_DEEP)
+    if isinstance(value, dict):
+        kept = (key for key, item in value.items() if item is not None or key in but)
+        return {key: without_nulls(value[key], but, depth + 1) for key in kept}
+    return [without_nulls(x, but, depth + 1) for x in value] if isinstance(value, list) else value
+
+
 def brief(value: Any) -> str:
-    """A value from the data, short and safe enough for a message."""
+    """A value from the data, short enough for a message."""
     text = repr(value)
     return text if len(text) <= 60 else text[:57] + "..."
-
-
-def printable(text: str) -> str:
-    """Text with escapes in place of whatever a terminal would act on, but for newline and tab."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def too_large(limit: int) -> BadRow:

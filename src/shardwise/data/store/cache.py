@@ -1,14 +1,13 @@
 """Where tokenized data is kept, so that it is built once and never seen half built."""
 
 import shutil
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
+from shardwise.console import remark
 from shardwise.data.store.dataset import Dataset
 from shardwise.errors import UsageError
+from shardwise.locks import locked
 from shardwise.paths import cache_folder
 
 
@@ -22,14 +21,7 @@ def load_or_build(folder: Path, build: Callable[[Path], None]) -> Dataset:
         return dataset
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        # The system frees the lock of a process that is killed.
-        lock = FileLock(folder.with_suffix(".lock"))
-        try:
-            held = lock.acquire(timeout=1)
-        except Timeout:
-            print("Waiting for another process that is tokenizing this data", file=sys.stderr)
-            held = lock.acquire()
-        with held:
+        with locked(folder.with_suffix(".lock"), _say_why_we_wait):
             if _load(folder) is None:
                 _build_whole(folder, build)
     except OSError as error:
@@ -40,9 +32,13 @@ def load_or_build(folder: Path, build: Callable[[Path], None]) -> Dataset:
     return Dataset(folder)
 
 
+def _say_why_we_wait(holder: str) -> None:
+    remark(f"Waiting for {holder}, which is tokenizing this data")
+
+
 def _load(folder: Path) -> Dataset | None:
     try:
-        return Dataset(folder)
+        return Dataset(folder, verify=True)
     except (OSError, ValueError, KeyError, TypeError):
         return None
 

@@ -5,7 +5,6 @@ Documents lie in the order of the files. A row is a list of documents, so packin
 
 import hashlib
 import json
-import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
@@ -17,6 +16,7 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from shardwise.checkpoint.engine.files import Extent, crc32
 from shardwise.data.chat.encoder import Document
 from shardwise.data.options import DataOptions
 from shardwise.data.report import Report
@@ -47,10 +47,12 @@ class Batch(NamedTuple):
 class Dataset:
     """Rows of `seq_len` tokens. It pickles as its path."""
 
-    def __init__(self, path: Path) -> None:
-        """Raises OSError or ValueError if the folder is missing or incomplete."""
+    def __init__(self, path: Path, *, verify: bool = False) -> None:
+        """Raises OSError or ValueError if the folder is incomplete or, with `verify`, damaged."""
         self.path = path
         manifest = json.loads((path / _MANIFEST).read_text(encoding="utf-8"))
+        if verify and manifest.pop("crc32") != _checksum(path, manifest):
+            raise ValueError(f"{path} is damaged")
         self.fingerprint: str = manifest["fingerprint"]
         self.max_token_id: int = manifest["max_token_id"]
         self.report = Report(**manifest["report"])
@@ -109,11 +111,9 @@ def write_dataset(
 
 class _Writer:
     def __init__(self, folder: Path, options: DataOptions, report: Report, stack: ExitStack):
-        self._options = options
+        self._folder, self._options = folder, options
         self._report = report
-        self._files = {
-            name: stack.enter_context((folder / name).open("wb")) for name in (*_DTYPES, _MANIFEST)
-        }
+        self._files = {name: stack.enter_context((folder / name).open("wb")) for name in _DTYPES}
         self._hashes = {name: hashlib.sha256() for name in _DTYPES}
         self._sizes = dict.fromkeys(_DTYPES, 0)
         self._window: list[int] = []
@@ -141,10 +141,10 @@ class _Writer:
             "sizes": self._sizes,
             "report": asdict(self._report),
         }
-        self._files[_MANIFEST].write(json.dumps(manifest, indent=1).encode())
         for file in self._files.values():
             file.flush()
-            os.fsync(file.fileno())
+        manifest["crc32"] = _checksum(self._folder, manifest)
+        (self._folder / _MANIFEST).write_text(json.dumps(manifest, indent=1))
 
     def _write_rows(self) -> None:
         lengths, self._window, report = self._window, [], self._report
@@ -166,6 +166,12 @@ class _Writer:
         self._files[name].write(data)
         self._hashes[name].update(data)
         self._sizes[name] += len(array)
+
+
+def _checksum(folder: Path, manifest: dict[str, Any]) -> list[int]:
+    """Since every load checks it, an entry that a crash left half written needs no fsync."""
+    files = (Extent.of(folder / name).stream() for name in _DTYPES)
+    return [crc32([json.dumps(manifest).encode()]), *map(crc32, files)]
 
 
 def _quantiles(counts: Counter[int]) -> dict[str, int]:

@@ -13,12 +13,12 @@ from typing import NoReturn
 
 import torch.distributed as dist
 
+from shardwise.console import say, warn
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
 from shardwise.paths import expanded
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import writing
-from shardwise.train.job.display import say, warn
 from shardwise.train.job.export import export, export_record
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.launch import describe_failure, join_group, launch, warm_up

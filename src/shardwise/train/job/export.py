@@ -3,8 +3,8 @@
 from typing import Any
 
 from shardwise.checkpoint import atomic_folder, convert_checkpoint, open_training
+from shardwise.console import say, warn
 from shardwise.train.faults import writing
-from shardwise.train.job.display import say, warn
 from shardwise.train.job.peft_adapter import write_adapter
 from shardwise.train.job.run import Run
 from shardwise.train.options import DTYPES

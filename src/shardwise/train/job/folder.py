@@ -1,19 +1,15 @@
 """A run's output folder: where things lie, and who may write there."""
 
 import contextlib
-import errno
-import fcntl
 import json
-import os
 import re
 import shutil
-import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from shardwise.errors import UsageError
-from shardwise.train.job.display import warn
+from shardwise.locks import locked
 
 _STEP = re.compile(r"step-(\d{8,})")
 # A checkpoint has such a name while it is being written or removed, and no reader sees it.
@@ -70,32 +66,18 @@ class RunFolder:
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
-        """The kernel holds the lock and drops it with the process, so it cannot go stale."""
-        try:
-            self.root.mkdir(parents=True, exist_ok=True)
-            descriptor = os.open(self.root / ".lock", os.O_RDWR | os.O_CREAT, 0o666)
-        except OSError as error:
-            raise UsageError(
-                f"--out {self.root} cannot be used as a folder: {error.strerror}."
-            ) from error
-        try:
-            self._lock(descriptor)
-            yield
-        finally:
-            os.close(descriptor)
-
-    def _lock(self, descriptor: int) -> None:
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError as error:
-            if error.errno not in (errno.EAGAIN, errno.EACCES):
-                warn(f"{self.root} is on a file system without locks. Start only one run on it.")
-                return
-            holder = os.read(descriptor, 200).decode(errors="replace") or "another process"
+        def refuse(holder: str) -> None:
             raise UsageError(
                 f"{self.root} is in use by another run ({holder}). "
                 "Wait for it, stop it, or choose another --out."
-            ) from None
-        with contextlib.suppress(OSError):
-            os.ftruncate(descriptor, 0)
-            os.write(descriptor, f"process {os.getpid()} on {socket.gethostname()}".encode())
+            )
+
+        with contextlib.ExitStack() as held:
+            try:
+                self.root.mkdir(parents=True, exist_ok=True)
+                held.enter_context(locked(self.root / ".lock", refuse))
+            except OSError as error:
+                raise UsageError(
+                    f"--out {self.root} cannot be used as a folder: {error.strerror}."
+                ) from error
+            yield

@@ -27,7 +27,9 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
 
+from shardwise.console import flush
 from shardwise.errors import UsageError
+from shardwise.ops.native import claim_thread_pool
 from shardwise.train.faults import RunFailed
 from shardwise.train.job.stopping import STOP_SIGNALS, handling_stop_signals
 
@@ -182,6 +184,7 @@ def _work(
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
+    claim_thread_pool()  # The server that we were forked from has only imported.
     share_cores(world_size)
     try:
         shared = FileStore(str(store), world_size)
@@ -191,8 +194,7 @@ def _work(
         _end_with_parent()
     except Exception as error:
         report = _Report(rank, time.monotonic(), error=describe_failure(error, rank, timeout))
-    sys.stdout.flush()
-    sys.stderr.flush()
+    flush()
     pipe.send(report)
     # Connections stay open until the launcher ends us, so that peers neither lose messages that
     # are in flight nor bury this rank's cause under errors of their own.

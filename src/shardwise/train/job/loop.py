@@ -9,7 +9,8 @@ from dataclasses import dataclass
 import torch
 import torch.distributed as dist
 
-from shardwise.train.job.display import say, showing_progress
+from shardwise.console import say
+from shardwise.train.job.display import showing_steps
 from shardwise.train.job.metrics import MetricsLog
 from shardwise.train.job.run import Run
 from shardwise.train.job.saving import restore, save
@@ -84,7 +85,7 @@ def _reporting(run: Run, rank: int, step: int) -> Iterator[Callable[[Record, boo
     events = run.folder.events if run.options.tensorboard else None
     with (
         contextlib.closing(MetricsLog(run.folder.metrics, step, events)) as log,
-        showing_progress(step, run.steps) as show,
+        showing_steps(run.steps) as show,
     ):
 
         def report(record: Record, saves: bool) -> None:

@@ -19,16 +19,16 @@ from shardwise.checkpoint import (
     write_manifest,
     write_rank,
 )
+from shardwise.console import warn
 from shardwise.errors import UsageError
 from shardwise.layout import Part
+from shardwise.options import flag
 from shardwise.parallel.state import LocalShard
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
 from shardwise.train.initial import fill_parameters, load_buffers
-from shardwise.train.job.display import warn
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.run import Run
-from shardwise.train.options import flag
 from shardwise.train.trainer import Trainer
 
 _FIXED = ("lora", "lora_targets")

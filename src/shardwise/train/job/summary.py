@@ -3,10 +3,10 @@
 import collections
 from collections.abc import Iterator
 
+from shardwise.console import say, warn
 from shardwise.model.configs import random_settings, setting
 from shardwise.model.experts import is_own_experts
 from shardwise.model.structure import within
-from shardwise.train.job.display import say, warn
 from shardwise.train.job.run import Run
 from shardwise.train.spec import TrainSpec
 

@@ -24,8 +24,9 @@ from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import HEAD_SIZES, narrowed, shallow
 from shardwise.model.structure import Structure, find_layers
 from shardwise.model.survey import Survey, take_survey
+from shardwise.options import flag
 from shardwise.train.initial import fill_parameters, load_buffers
-from shardwise.train.options import TrainOptions, flag
+from shardwise.train.options import TrainOptions
 from shardwise.train.spec import OWN_CODE, FastPaths, Findings, TrainSpec
 from shardwise.train.stages.assembly import build_stage, stage_shards
 from shardwise.train.stages.micro_batch import MicroBatch

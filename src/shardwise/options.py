@@ -1,0 +1,42 @@
+"""Fields of dataclasses that are also flags and keys of a config file."""
+
+import math
+from dataclasses import field, fields
+from typing import Any
+
+from shardwise.errors import UsageError
+
+MOST_RANKS = 1 << 16
+
+
+def option(
+    default: Any,
+    help: str,
+    *,
+    least: float | None = None,
+    most: float = math.inf,
+    below: float = math.inf,
+    alters_result: bool = False,
+) -> Any:
+    """A number has `least`, and `check_ranges` then holds it to its bounds."""
+    bounds = None if least is None else (least, most, below)
+    return field(
+        default=default, metadata={"help": help, "bounds": bounds, "alters_result": alters_result}
+    )
+
+
+def check_ranges(options: Any) -> None:
+    for each in fields(options):
+        value, bounds = getattr(options, each.name), each.metadata["bounds"]
+        if value is None or bounds is None:
+            continue
+        least, most, below = bounds
+        if not (least <= value <= most and value < below):
+            rule = f"at least {least:g}" + f" and below {below:g}" * (below < math.inf)
+            rule += f" and at most {most:,}" * (most < math.inf)
+            fault = "is past the limit. It must" if value > most else "must"
+            raise UsageError(f"{flag(each.name)} {value} {fault} be a finite number, {rule}.")
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
