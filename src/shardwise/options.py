@@ -7,6 +7,8 @@ from typing import Any
 from shardwise.errors import UsageError
 
 MOST_RANKS = 1 << 16
+MOST_DEPTH = 100
+"""Levels of lists and objects in a record or a file of settings."""
 
 
 def option(

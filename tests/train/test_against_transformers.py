@@ -103,7 +103,7 @@ def test_lora_gradients_are_those_of_peft(shop):
 
 
 def test_the_export_keeps_the_sources_names_and_files(shop):
-    source = Path(shop.model("mixtral"))
+    source = Path(shop.model("mixtral", eos_token_id=258))
     exported = shop.baseline(str(source), steps=2) / "model"
     names = [load_file(folder / "model.safetensors").keys() for folder in (source, exported)]
     assert names[0] == names[1]
@@ -138,3 +138,41 @@ def test_bf16_compute_keeps_updates_that_bf16_weights_would_lose(shop):
     )
     # Near 1, bf16 values are 4e-3 apart.
     assert 3e-4 < (after - before).abs().median() < 1.1e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [
+        (
+            "phi3",
+            {
+                "rope_parameters": {
+                    "rope_type": "longrope",
+                    "short_factor": [1.0] * 4,
+                    "long_factor": [9.0] * 4,
+                },
+                "original_max_position_embeddings": 28,
+            },
+        ),
+        (
+            "llama",
+            {
+                "rope_parameters": {"rope_type": "dynamic", "factor": 9.0},
+                "max_position_embeddings": 20,
+            },
+        ),
+    ],
+)
+@pytest.mark.parametrize("layout", [{}, {"tp": 2, "sequence_parallel": True, "micro_batch": 2}])
+def test_rotary_frequencies_follow_each_documents_own_length(shop, family, settings, layout):
+    folder, total, tokens = shop.model(family, **settings), 0.0, 0
+    for row in shop.documents(1):
+        for document in row:
+            # A dynamic embedding remembers the longest text that it has met.
+            model, count = (
+                AutoModelForCausalLM.from_pretrained(folder),
+                int((document[1] != -100).sum()),
+            )
+            total, tokens = total + mean_loss(model, [[document]]).item() * count, tokens + count
+    out = shop.train(folder, steps=1, **layout)
+    assert column(out, "loss") == pytest.approx([total / tokens], rel=1e-6)

@@ -1,5 +1,6 @@
 """Whole runs of current models: from a stored checkpoint, across layouts, to an export."""
 
+import dataclasses
 import json
 from pathlib import Path
 
@@ -10,9 +11,13 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 
 from shardwise import UsageError
-from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
+from shardwise.checkpoint import open_training
+from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer, prepare, rows_for_step
+from shardwise.plan.check import rehearse, rows_of
+from shardwise.train.spec import TrainSpec
 from tests.model.zoo import default_config, small_spec, store_tiny
 from tests.train.common import DEFAULTS, column, documents_of, mean_loss
+from tests.train.test_export import NEW_END, TOOL
 
 NAMED = """
     llama llama4 mistral mistral3 ministral3 mixtral phi3 qwen2 qwen3 qwen3_moe qwen3_next qwen3_vl
@@ -164,3 +169,38 @@ def test_a_sigmoid_router_has_no_balance_loss_unless_asked(shop, stored):
         return column(shop.train(stored("minimax_m2"), steps=1, **options), "grad_norm")
 
     assert norm() == norm(router_loss=0.0) != norm(router_loss=1.0)
+
+
+@pytest.mark.parametrize(
+    "model_type",
+    [
+        pytest.param(name, marks=() if name in ("gemma2", "phi") else pytest.mark.exhaustive)
+        for name in (*NAMED.split(), "gpt2", "gpt_neox", "phi", "cohere", "roberta", "xlnet", "opt")
+    ],
+)
+def test_new_tokens_rows_are_transformers_and_reach_peft(shop, stored, model_type):
+    source, options = stored(model_type), {"lr": 1e-2, "eval_data": (shop.held_out,)} | NEW_END
+    out = shop.train(source, tp=2, **options)
+    assert open_training(out).state["settings"]["lora_tokens"] == [TOOL]
+    spec = small_spec(default_config(model_type))
+    assert not rehearse(spec_with_tokens(spec))["transformers"].wrong
+
+    pack, after = spec.paths.packing != "off", load(out / "model")
+    data_options = DataOptions(DEFAULTS["seq_len"], pack, chat_template=NEW_END["chat_template"])
+    held_out = prepare(shop.held_out, load_tokenizer(source), data_options)
+    with torch.no_grad():
+        expected = mean_loss(after, documents_of(held_out.batch(range(len(held_out)))))
+        assert column(out, "eval_loss")[-1] == pytest.approx(expected.item(), abs=1e-4)
+        ids, adapted = (
+            torch.tensor([[40, TOOL, 41]]),
+            PeftModel.from_pretrained(load(source), out / "adapter"),
+        )
+        torch.testing.assert_close(adapted(ids).logits, after(ids).logits, rtol=0, atol=1e-4)
+
+
+def spec_with_tokens(spec):
+    """Ids from both ranks' halves of the vocabulary, which the rehearsal's rows hold."""
+    options = dataclasses.replace(spec.options, lora=3, tp=2, dp=1, etp=None)
+    spec = TrainSpec.of(spec.config, spec.findings, options, spec.seq_len)
+    ids = sorted(rows_of(spec).documents()[0][0].tolist())
+    return spec.with_tokens(sorted({*ids[:2], *ids[-2:]}))

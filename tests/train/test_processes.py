@@ -4,6 +4,7 @@ import contextlib
 import os
 import re
 import resource
+import shutil
 import signal
 import socket
 import subprocess
@@ -86,6 +87,7 @@ def assert_resumes(shop, family, out):
         (signal.SIGTERM, os.kill, {"dp": 2}),
         (signal.SIGUSR1, os.killpg, {"pp": 2}),  # As Slurm sends it.
         (signal.SIGINT, os.killpg, {"dp": 2}),  # As a terminal sends Ctrl-C.
+        (signal.SIGHUP, os.killpg, {"dp": 2}),  # As a terminal that closes sends it.
         (signal.SIGINT, os.kill, {}),
     ],
 )
@@ -138,7 +140,36 @@ def test_a_write_that_the_system_refuses_ends_every_rank_cleanly(shop, start):
     assert command.finish() == 1
     assert "checkpoint of step 3" in command.stderr and "Traceback" not in command.stderr
     assert [path.name for path in out.glob("checkpoints/*")] == ["step-00000002"]
+    assert column(out, "step") == [1, 2]
     assert_resumes(shop, DENSE, out)
+
+
+def test_a_run_outlives_its_reader_its_temporary_files_and_under_nohup_a_hangup(
+    shop, start, tmp_path
+):
+    environment = {k: v for k, v in os.environ.items() if k != "PYTHONUNBUFFERED"}
+    popen = {
+        "env": environment | {"TMPDIR": str(tmp_path)},
+        "preexec_fn": lambda: signal.signal(signal.SIGHUP, signal.SIG_IGN),
+    }
+    command = start(DENSE, popen=popen, dp=2, lora=2, **LONG)
+    command.process.stdout.close()
+    command.wait_for_step(2)
+    shutil.rmtree(tmp_path)
+    os.killpg(command.process.pid, signal.SIGHUP)
+    assert command.finish() == 0 and "Traceback" not in command.stderr, command.stderr
+    assert (command.out / "adapter/tokenizer.json").exists() and len(
+        column(command.out, "step")
+    ) == 60
+
+
+def test_a_save_needs_no_temporary_file(shop, start, tmp_path):
+    command = start(DENSE, popen={"env": os.environ | {"TMPDIR": str(tmp_path)}}, **LONG)
+    command.wait_for_step(2)
+    shutil.rmtree(tmp_path)
+    command.process.terminate()
+    assert command.finish() == RUN_AGAIN, command.stderr
+    assert_resumes(shop, DENSE, command.out)
 
 
 def fail_on_rank_1():
@@ -152,15 +183,27 @@ def test_a_rank_that_raises_ends_the_others_and_its_error_comes_first():
         launch(fail_on_rank_1, 3, device_type="cpu", timeout=600)
 
 
-def test_two_torchrun_agents_train_as_one(shop, start):
+def two_agents(start, outs):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
-    out, environment = shop.new_folder(), {"env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
+    environment = {"env": {**os.environ, "GLOO_SOCKET_IFNAME": "lo"}}
     torchrun = f"-m torch.distributed.run --nnodes 2 --master-addr 127.0.0.1 --master-port {port}"
-    agents = [
+    return [
         start(MOE, out, [*torchrun.split(), "--node-rank", str(node)], environment, ep=2)
-        for node in range(2)
+        for node, out in enumerate(outs)
     ]
+
+
+def test_two_torchrun_agents_train_as_one(shop, start):
+    out = shop.new_folder()
+    agents = two_agents(start, [out, out])
     assert [agent.finish() for agent in agents] == [0, 0], agents[0].stderr
     assert "dp=2" in agents[0].stdout and (out / "model" / "model.safetensors").exists()
     assert_same_trajectory(out, shop.baseline(shop.model(MOE)))
+
+
+def test_a_machine_without_the_shared_folder_is_found_before_step_1(shop, start):
+    agents = two_agents(start, [shop.new_folder(), shop.new_folder()])
+    assert [agent.finish() for agent in agents] == [1, 1]
+    assert re.search("Rank 1 on .* does not see what the others write", agents[0].stderr)
+    assert column(agents[0].out, "step") == []

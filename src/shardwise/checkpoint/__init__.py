@@ -10,6 +10,7 @@ from shardwise.checkpoint.stored import (
     base_checksums,
     open_model,
     open_training,
+    save_frozen,
     write_manifest,
 )
 
@@ -25,6 +26,7 @@ __all__ = [
     "convert_checkpoint",
     "open_model",
     "open_training",
+    "save_frozen",
     "write_manifest",
     "write_rank",
 ]

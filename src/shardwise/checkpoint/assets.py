@@ -17,10 +17,11 @@ CARRIED = "shardwise.json"
 
 _TEMPLATES = "additional_chat_templates"
 _SETTING_LIMIT = 1 << 20
-# Weights in any form, and the files by which a format is recognized.
+# Weights in any form, and the files by which a format is recognized. Without its weights, an
+# adapter's configuration would make transformers fail.
 _NOT_ASSETS = re.compile(
     r".*\.(safetensors|bin|pt|pth|ckpt|distcp|nemo|gguf|h5|msgpack|onnx|ot|pkl|index\.json)"
-    r"|config\.json|params\.json|checklist\.chk|model_config\.yaml|latest_checkpointed_iteration\.txt"
+    r"|(adapter_)?config\.json|params\.json|checklist\.chk|model_config\.yaml|latest_checkpointed_iteration\.txt"
 )
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.errors import UsageError
+from shardwise.options import MOST_DEPTH
 
 T = TypeVar("T")
 _SIZE_LIMIT = 1 << 31
@@ -21,7 +22,11 @@ def read_json(file: Extent) -> dict[str, Any]:
         value = json.loads(file.read())
     except UsageError:
         raise
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise DamagedCheckpoint(
+            f"{file.label} is nested past the limit of {MOST_DEPTH} levels. Correct it."
+        ) from None
+    except ValueError as error:
         raise DamagedCheckpoint(f"{file.label} is not valid JSON: {error}. Correct it.") from None
     if not isinstance(value, dict):
         raise DamagedCheckpoint(f"{file.label} must hold one JSON object, {{...}}. Correct it.")

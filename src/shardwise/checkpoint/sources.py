@@ -1,5 +1,6 @@
 """Finding a checkpoint, and telling its format."""
 
+import contextlib
 import os
 import re
 from collections.abc import Mapping
@@ -21,9 +22,13 @@ def read(
     *,
     scratch: Path | None = None,
     base: StrPath | None = None,
+    merged: bool = True,
     nemo_config: Mapping[str, object] | None = None,
 ) -> Model:
-    """`scratch` is where to unpack a compressed archive, and `base` a LoRA run's moved base."""
+    """`scratch` is where to unpack a compressed archive, and `base` a LoRA run's moved base.
+
+    Without `merged`, a LoRA run gives its frozen weights.
+    """
     path = locate(source)
     try:
         if nemo.recognizes(path) and not hf.recognizes(path):
@@ -41,7 +46,7 @@ def read(
         if meta.recognizes(path):
             return meta.read(path)
         if step := training.find(path):
-            return trained.read(step, read, base)
+            return trained.read(step, read, base, merged)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
     raise UsageError(
@@ -62,15 +67,23 @@ def narrowed(path: Path) -> Path:
     return path if hf.recognizes(path) else training.find(path) or path
 
 
-def locate(source: StrPath, only: list[str] | None = None) -> Path:
-    """A local path, or else the local copy of a Hub model, or of `only` those of its files."""
+def locate(source: StrPath, only: list[str] | None = None, *, bare_names: bool = False) -> Path:
+    """A local path, or else the local copy of a Hub model, or of `only` those of its files.
+
+    With `bare_names`, a name such as gpt2 is looked for on the Hub too.
+    """
     path = expanded(source)
     if os.path.exists(path):  # noqa: PTH110 (Path.exists raises on a name that is too long.)
         return path
     if _HUB_NAME.fullmatch(str(source)) and not path.parent.exists():
         return _download(str(source), only)
     siblings = [entry.name for entry in path.parent.glob("*")] if path.name else []
-    raise UsageError(f"{source} does not exist.{did_you_mean(path.name, siblings)}")
+    hint = did_you_mean(path.name, siblings)
+    if bare_names and re.fullmatch(r"\w[\w-]*", str(source)):
+        with contextlib.suppress(UsageError):
+            return _download(str(source), only)
+        hint = f" Nor could it be fetched from the Hugging Face Hub.{hint}"
+    raise UsageError(f"{source} does not exist.{hint}")
 
 
 def _download(name: str, only: list[str] | None) -> Path:

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint import assets, sources
+from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.engine.lazy import read_part
-from shardwise.checkpoint.engine.output import write_file
+from shardwise.checkpoint.engine.output import write_file, write_files
 from shardwise.checkpoint.hf import folder as hf
-from shardwise.checkpoint.model import Model
+from shardwise.checkpoint.model import Degrees, Model, Options
 from shardwise.checkpoint.native import trained, training
 from shardwise.checkpoint.native.trained import Adapter
 from shardwise.checkpoint.native.training import Record, StoredTraining
@@ -40,12 +41,15 @@ class StoredModel:
             raise UsageError(f"{self.path} has no tensor {name}.{did_you_mean(name, self.shapes)}")
         read_part(name, self.tensors[name], part, out)
 
-    def write_assets(self, folder: StrPath) -> None:
-        """Write the config, the generation config, the tokenizer and the chat template."""
+    def assets(self) -> dict[str, Extent | bytes]:
+        """The config, the generation config, the tokenizer and the chat template."""
         files, _ = hf.small_files(self._model, remember_style=True)
-        for name, content in assets.contents(files).items():
-            if name != "README.md":  # A model card does not describe what is trained from it.
-                write_file(Path(folder) / name, content)
+        # A model card does not describe what is trained from it.
+        return {name: data for name, data in files.items() if name != "README.md"}
+
+    def write_assets(self, folder: StrPath) -> None:
+        for name, content in assets.contents(self.assets()).items():
+            write_file(Path(folder) / name, content)
 
 
 def open_model(path: StrPath) -> StoredModel:
@@ -74,3 +78,9 @@ def write_manifest(
 def base_checksums(base: StrPath, rank: int = 0, world_size: int = 1) -> dict[str, int]:
     """A rank's share of `Adapter.base_crc32`."""
     return trained.checksums(sources.read(base), rank, world_size)
+
+
+def save_frozen(checkpoint: Path, target: Path) -> None:
+    """Write the weights that a LoRA run's factors add to, as a Hugging Face folder."""
+    plan = hf.plan(sources.read(checkpoint, merged=False), Options(Degrees()))
+    write_files({target / name: content for name, content in plan.files.items()}, None)

@@ -49,7 +49,8 @@ class Report:
     counts: dict[str, int] = field(default_factory=lambda: dict.fromkeys(_EVENTS, 0))
     first_places: dict[str, str] = field(default_factory=dict)
     remarks: list[str] = field(default_factory=list)  # on files and options
-    stop_ids: list[int] = field(default_factory=list)  # the tokens that end the trained replies
+    stop_ids: list[int] = field(default_factory=list)  # the tokens that end what is trained
+    added_ids: list[int] = field(default_factory=list)  # the special tokens that occur
 
     def note_unused(self, names: Iterable[str]) -> None:
         listed = self.unused_columns

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import re
 import tempfile
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,9 +15,15 @@ import torch
 from shardwise import compat
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.model import facts
+from shardwise.options import MOST_DEPTH
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
+
+_MOST_MODULES = {
+    r"(n|num|num_hidden|decoder)_(layers?|blocks)": 1 << 12,
+    r"(n|num)_\w*experts": 1 << 16,
+}
 
 
 def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
@@ -32,6 +39,7 @@ def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
         )
     if values.get("quantization_config"):
         raise UsageError(f"{label} is quantized. Train the model's unquantized release.")
+    _check_limits(values, label)
     # Only a file gets all of transformers' reading: it may name another type than it is loaded as.
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
         Path(folder, "config.json").write_text(json.dumps(values))
@@ -45,6 +53,24 @@ def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
     config.name_or_path = ""
     model_class(config)
     return config
+
+
+def _check_limits(values: Mapping[str, Any], label: str) -> None:
+    """transformers builds each layer, and often each expert, even on the meta device."""
+    level: list[tuple[str, Any]] = list(values.items())
+    for _ in range(MOST_DEPTH):
+        for key, value in level:
+            for pattern, most in _MOST_MODULES.items():
+                if isinstance(value, int) and value > most and re.fullmatch(pattern, key):
+                    raise UsageError(f"{label} has {key}={value}, past the limit of {most:,}.")
+        inner = (
+            x.items() if isinstance(x, dict) else enumerate(x)
+            for _, x in level
+            if isinstance(x, dict | list)
+        )
+        level = [(str(key), value) for items in inner for key, value in items]
+    if level:
+        raise UsageError(f"{label} is nested past the limit of {MOST_DEPTH} levels.")
 
 
 def model_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":

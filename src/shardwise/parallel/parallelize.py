@@ -17,6 +17,7 @@ from shardwise.parallel.data_parallel import shard_over_data
 from shardwise.parallel.expert_parallel import expert_mesh, shard_experts
 from shardwise.parallel.optimizers import watch_optimizers
 from shardwise.parallel.tensor_parallel import apply_tensor_parallel
+from shardwise.parallel.wrappers import watch_wrappers
 from shardwise.tensor.attachment import mesh_of, record_layouts
 from shardwise.tensor.comm.groups import current_rank
 
@@ -87,6 +88,7 @@ def parallelize(
     for parameter in originals - set(model.parameters()):
         parameter.__class__ = _Replaced
     watch_optimizers(model)
+    watch_wrappers(model, mesh)
     for module in model.modules():
         if mesh.size > 1 and hasattr(module, "save_pretrained"):
             vars(module)["save_pretrained"] = _refuse_to_save_shards

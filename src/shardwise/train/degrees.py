@@ -6,6 +6,7 @@ import math
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh, even_share
 from shardwise.model.structure import Sizes
+from shardwise.options import MOST_RANKS
 from shardwise.parallel.dims import ParallelDims
 from shardwise.parallel.expert_parallel import expert_mesh
 from shardwise.train.options import TrainOptions, comma_separated
@@ -28,6 +29,8 @@ def arrange(
             "Lower it, and split each expert's width with --tp."
         )
     dp = _data_degree(options, world_size)
+    if (ranks := dp * options.tp * options.pp) > MOST_RANKS:
+        raise UsageError(f"dp x tp x pp is {ranks:,}, past the limit of {MOST_RANKS:,} ranks.")
     stage, splits_width = Mesh(dp=dp, tp=options.tp), sizes.splits_expert_width
     etp = expert_mesh(stage, options.ep, options.etp, splits_width=splits_width).degree("etp")
     rows = math.ceil(options.batch / dp)

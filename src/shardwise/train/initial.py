@@ -12,9 +12,11 @@ from shardwise.checkpoint.engine.computed import InMemory, Zeros
 from shardwise.checkpoint.engine.lazy import LazyTensor, read_part
 from shardwise.layout import Part
 from shardwise.model import initialization
+from shardwise.model.experts import factor_names
 from shardwise.parallel.state import LocalShard
 from shardwise.train.fresh import Drawn
 from shardwise.train.spec import TrainSpec
+from shardwise.train.token_rows import picker
 
 
 def initial_tensors(spec: TrainSpec, weights: Path | None) -> dict[str, LazyTensor]:
@@ -25,6 +27,11 @@ def initial_tensors(spec: TrainSpec, weights: Path | None) -> dict[str, LazyTens
         (a, a_shape), (b, b_shape) = spec.lora.factor_shapes(name, spec.shapes[name]).items()
         draw = functools.partial(_uniform, a_shape[-1] ** -0.5)  # as in PEFT
         tensors |= {a: Drawn(a, a_shape, spec.options.seed, draw), b: Zeros(b_shape, torch.float32)}
+    for name in spec.trained_token_weights:
+        assert spec.lora
+        (a, b), (rows, width) = factor_names(name), spec.shapes[name]
+        tensors[a] = Zeros((len(spec.lora.tokens), width), torch.float32)
+        tensors[b] = InMemory(picker(spec.lora, rows))
     return tensors
 
 

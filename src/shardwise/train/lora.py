@@ -44,6 +44,8 @@ class Lora:
     alpha: float
     targets: Mapping[str, Projection]
     """By the name of the frozen matrix, in the model's order."""
+    tokens: tuple[int, ...] = ()
+    """Those whose rows of the embedding and the head train too. See `token_rows`."""
 
     @property
     def scale(self) -> float:

@@ -77,6 +77,9 @@ class TrainOptions:
         "attention, mlp, experts, or names such as q_proj, with commas (default: all).",
         alters_result=True,
     )
+    lora_tokens: bool = option(
+        True, "With LoRA, also train the rows of special tokens that the model never learned."
+    )
 
     dp: int | None = option(
         None, "Data-parallel degree (default: the least that fits).", least=1, most=MOST_RANKS
@@ -127,8 +130,12 @@ class TrainOptions:
             raise UsageError("--epochs 0 trains nothing. Give a number above 0.")
         if self.min_lr_ratio > 1:
             raise UsageError(f"--min-lr-ratio {self.min_lr_ratio} must be at most 1.")
-        if not self.lora and (self.lora_alpha is not None or self.lora_targets):
-            raise UsageError("--lora-alpha and --lora-targets need a rank. Add --lora RANK.")
+        if not self.lora and (
+            self.lora_alpha is not None or self.lora_targets or not self.lora_tokens
+        ):
+            raise UsageError(
+                "--lora-alpha, --lora-targets and --no-lora-tokens need a rank. Add --lora RANK."
+            )
 
     def result_settings(self) -> dict[str, Any]:
         """The options that the trajectory depends on, as JSON holds them."""

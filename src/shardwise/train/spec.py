@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -11,6 +12,7 @@ from torch import Tensor
 from shardwise.errors import UsageError
 from shardwise.layout import Placement
 from shardwise.model.configs import build_model, text_config
+from shardwise.model.experts import factor_names
 from shardwise.model.meta import watch_layers
 from shardwise.model.structure import Sizes, Structure, aliases, kept_in_fp32, within
 from shardwise.model.survey import Router, Survey
@@ -88,6 +90,33 @@ class TrainSpec:
         """With another layout or batch."""
         dims = _arrange(self.structure, self.findings, options, self.seq_len, None)
         return dataclasses.replace(self, options=options, dims=dims)
+
+    def with_tokens(self, tokens: Sequence[int]) -> "TrainSpec":
+        """With LoRA, also training these tokens' rows."""
+        if not (self.lora and tokens):
+            return self
+        tied = {
+            factor_names(f"{path}.weight")[0]: factor_names(name)[0]
+            for path, name in self.token_modules.items()
+            if name != f"{path}.weight"
+        }
+        lora = dataclasses.replace(self.lora, tokens=tuple(tokens))
+        return dataclasses.replace(self, lora=lora, aliases=self.aliases | tied)
+
+    @property
+    def token_modules(self) -> dict[str, str]:
+        """The embedding and the head, each with its weight's first name."""
+        paths = filter(None, (self.structure.embedding, self.structure.head))
+        names = {path: self.aliases.get(f"{path}.weight", f"{path}.weight") for path in paths}
+        return {path: name for path, name in names.items() if name in self.shapes}
+
+    @property
+    def token_weights(self) -> list[str]:
+        return list(dict.fromkeys(self.token_modules.values()))
+
+    @property
+    def trained_token_weights(self) -> list[str]:
+        return self.token_weights if self.lora and self.lora.tokens else []
 
     @property
     def sizes(self) -> Sizes:

@@ -3,6 +3,8 @@
 import multiprocessing
 import os
 import platform
+import subprocess
+import sys
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -94,6 +96,24 @@ def test_a_forked_child_does_not_wait_for_its_parents_threads(set_threads):
     child.join(60)
     child.kill()
     assert child.exitcode == 0
+
+
+@built
+@pytest.mark.parametrize("early", ["import shardwise", ""])
+def test_a_kernels_first_use_can_be_in_a_forked_child(early):
+    code = f"""
+import os, signal, torch
+{early}
+torch.set_num_threads(2)
+torch.ones(1 << 22).exp()
+ones, sizes = torch.ones(2, 150, 150), torch.tensor([100, 50])
+if not os.fork():
+    signal.alarm(60)
+    import shardwise
+    os._exit(int((shardwise.gmm(ones[0], ones, sizes).numpy() != 150).any()))
+exit(bool(os.wait()[1]))
+"""
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
 @built

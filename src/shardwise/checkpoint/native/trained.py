@@ -86,7 +86,9 @@ def checked_base(
     }
 
 
-def read(folder: Path, read_base: Reader, base: str | os.PathLike[str] | None = None) -> Model:
+def read(
+    folder: Path, read_base: Reader, base: str | os.PathLike[str] | None, merges: bool
+) -> Model:
     stored = training.StoredTraining(folder, training.read_manifest(folder))
     stored.verify_all_but_tensors()
     states = sorted({name.rpartition("/")[0] for name in stored.shapes if "/" in name})
@@ -98,6 +100,7 @@ def read(folder: Path, read_base: Reader, base: str | os.PathLike[str] | None = 
                 frozen, parameters = checked_base(stored.adapter, folder, read_base, base)
                 tensors = {**parameters, **tensors}
             merged = _merge(stored.adapter, tensors)
+    merged = merged if merges else {}
     model = _with_assets(folder, {**tensors, **merged}, frozen)
     lost = (f"training state: {some_of(states)}",) if states else ()
     return replace(

@@ -73,6 +73,7 @@ class Encoder:
         self._pending: list[_Pending] = []
         self._pending_chars = 0
         self.has_rendered = False
+        self._is_seen = np.zeros(max(self._backend.get_vocab().values()) + 1, np.bool_)
 
     def identity(self) -> str:
         """All that decides the tokens, beside the data and the options."""
@@ -111,6 +112,7 @@ class Encoder:
                     yield from self._split(self._document(item, next(of_texts)), item)
                 else:
                     yield from self._cut(self._document(item, next(of_chats)), item)
+        self._report.added_ids = sorted(x for x in self._added.values() if self._is_seen[x])
 
     def _add_text(self, block: Text, place: str) -> None:
         # Only a long run of white space makes a block this large.
@@ -149,10 +151,14 @@ class Encoder:
         }
         for event in {*filter(events.get, events), *(x for each in texts for x in each.events)}:
             self._report.count(event, place)
-        if stop and self._added[stop] not in self._report.stop_ids:
-            self._report.stop_ids.append(self._added[stop])
+        if stop:
+            self._note_stop(self._added[stop])
         if self._template:
             self._note_template(self._template, chat)
+
+    def _note_stop(self, id_: int) -> None:
+        if id_ not in self._report.stop_ids:
+            self._report.stop_ids.append(id_)
 
     def _last_added(self, closer: str) -> str | None:
         return next(reversed(self._any_added.findall(closer)), None)
@@ -191,6 +197,9 @@ class Encoder:
         beyond = encoding.token_to_chars(self._seq_len + 1)
         return beyond[1] if beyond else len(text)
 
+    def _ending(self, text: str) -> int | None:
+        return next((self._added[x] for x in self._endings if text.rstrip().endswith(x)), None)
+
     @cached_property
     def _endings(self) -> tuple[str, ...]:
         """The tokens that end a text as well as an EOS does."""
@@ -209,9 +218,13 @@ class Encoder:
         ids: list[int] = encoding.ids
         has_start = ids[: len(self._start_ids)] == self._start_ids
         start = self._start_ids if item.add_start and not has_start else []
-        has_end = self._eos in (None, *ids[-1:]) or item.text.rstrip().endswith(self._endings)
+        ending = self._ending(item.text) if item.add_end else None
+        has_end = ending is not None or self._eos in (None, *ids[-1:])
         end = [self._eos] if item.add_end and not has_end else []
         document = np.array(start + ids + end, dtype=np.int32)
+        self._is_seen[document] = True
+        if item.add_end and (stop := self._eos if ending is None else ending) is not None:
+            self._note_stop(stop)
         trained = np.ones(len(document), dtype=np.bool_)
         if item.spans is not None:
             trained[: len(start) + len(ids)] = False

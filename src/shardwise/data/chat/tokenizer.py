@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardwise.checkpoint import open_model, sources
 from shardwise.data.read.textfile import read_text
 from shardwise.errors import UsageError
 from shardwise.paths import expanded
@@ -24,7 +28,7 @@ _BYTE_TEMPLATE = (
 def load_tokenizer(
     name_or_folder: str | Path, *, chat_template: str | None = None
 ) -> PreTrainedTokenizerBase:
-    """The tokenizer of a hub model or a folder.
+    """The tokenizer of a hub model, a folder, or a checkpoint in any format.
 
     With `chat_template`, as in `DataOptions`, it carries that template, and so saves it.
     """
@@ -36,7 +40,8 @@ def load_tokenizer(
     source = str(path.parent if path.is_file() else path) if path.exists() else str(name_or_folder)
     fix = "Give a hub name, or a folder that holds tokenizer.json."
     try:
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+        with _for_transformers(path, source) as place:
+            tokenizer = AutoTokenizer.from_pretrained(place, trust_remote_code=False)
     except Exception as error:  # the tokenizers library raises plain Exceptions
         reason = str(error).strip().partition("\n")[0]
         raise UsageError(f"Cannot load a tokenizer from {source!r}. {fix} ({reason})") from None
@@ -46,6 +51,16 @@ def load_tokenizer(
     if chat_template not in (None, NO_TEMPLATE):
         tokenizer.chat_template = find_template(tokenizer, chat_template)
     return tokenizer
+
+
+@contextlib.contextmanager
+def _for_transformers(path: Path, source: str) -> Iterator[str]:
+    if not (path.exists() and sources.has_other_settings(path)):
+        yield source
+        return
+    with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
+        open_model(path).write_assets(folder)
+        yield folder
 
 
 def find_template(tokenizer: PreTrainedTokenizerBase, choice: str | None) -> Any:

@@ -8,9 +8,10 @@ from typing import Any, ClassVar, NamedTuple
 
 import yaml
 
-from shardwise.data.read.records import MOST_DEPTH, TOO_DEEP, BrokenFile, brief, fold
+from shardwise.data.read.records import TOO_DEEP, BrokenFile, brief, fold
 from shardwise.data.read.textfile import MOST_SETTINGS, read_text
 from shardwise.errors import UsageError
+from shardwise.options import MOST_DEPTH
 from shardwise.paths import expanded
 
 # Up to a line's value. Text that is copied from a web page has no-break spaces there.
@@ -142,6 +143,8 @@ def _parse_yaml(text: str) -> Any:
         _check_yaml_size(text)
         return yaml.load(text, _YamlLoader)
     except yaml.MarkedYAMLError as error:
+        if "nesting" in str(error.problem):
+            raise BrokenFile(1, TOO_DEEP) from None
         raise BrokenFile(
             error.problem_mark.line + 1 if error.problem_mark else 1,
             f"not valid YAML: {error.problem}. Write key: value, indent with spaces, and put "

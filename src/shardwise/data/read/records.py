@@ -6,8 +6,8 @@ from functools import lru_cache
 from typing import Any, NamedTuple, NoReturn
 
 from shardwise.errors import UsageError
+from shardwise.options import MOST_DEPTH
 
-MOST_DEPTH = 100
 TOO_DEEP = f"values are nested past the limit of {MOST_DEPTH} levels."
 
 

@@ -3,7 +3,7 @@
 import csv
 import re
 from collections.abc import Iterator
-from itertools import islice
+from itertools import dropwhile, islice
 from typing import NamedTuple, TextIO
 
 from shardwise.data.options import DataOptions
@@ -138,7 +138,7 @@ def _find_header(lines: Iterator[Line], options: DataOptions) -> _Header | None:
     refused: list[tuple[_Header, BadRow]] = []
     lone: _Header | None = None
     gap = 0  # the latest empty row, which sets any title apart
-    for number, line in islice(lines, _LINES_ABOVE_HEADER):
+    for number, line in islice(dropwhile(lambda x: x[1].isspace(), lines), _LINES_ABOVE_HEADER):
         if line.startswith("```") and not lone:
             raise BrokenFile(number, "the table is inside a Markdown code fence. Remove the fence.")
         if not line.strip().strip(_DELIMITERS) or re.match(r'"?sep=', line):

@@ -1,13 +1,10 @@
 """A run from its options to its exit status, on our own processes or on torchrun's."""
 
 import contextlib
-import dataclasses
 import functools
-import importlib.util
 import os
 import tempfile
 import time
-from collections.abc import Iterator
 from pathlib import Path
 from typing import NoReturn
 
@@ -16,30 +13,30 @@ import torch.distributed as dist
 from shardwise.console import say, warn
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
-from shardwise.paths import expanded
 from shardwise.tensor.comm.together import on_first_rank, together
-from shardwise.train.faults import writing
-from shardwise.train.job.export import export, export_record
-from shardwise.train.job.folder import RunFolder
-from shardwise.train.job.launch import describe_failure, join_group, launch, warm_up
+from shardwise.train.job.export.results import (
+    adopt_earlier_results,
+    draw_picture,
+    export,
+    is_exported,
+    needs_own_base,
+)
+from shardwise.train.job.launch import describe_failure, join_group, launch
 from shardwise.train.job.loop import Ending, Outcome, train_rank
-from shardwise.train.job.metrics import read_metrics
-from shardwise.train.job.picture import draw
-from shardwise.train.job.run import Run, check_positions, check_required, choose_device, prepare_run
+from shardwise.train.job.run import Run
 from shardwise.train.job.saving import check_unchanged, newest_state
-from shardwise.train.job.source import load_config, open_source
+from shardwise.train.job.setup import prepare_run
 from shardwise.train.job.stopping import RUN_AGAIN, handling_stop_signals
 from shardwise.train.job.summary import summarize
 from shardwise.train.options import TrainOptions
-from shardwise.train.trials.trial import tried_spec
 
 
 def train(options: TrainOptions, data_options: DataOptions) -> int:
     """Trains or resumes, and returns the exit status. Raises UsageError or RunFailed."""
     started = time.time()
-    check_required(options)
     try:
-        with handling_stop_signals(_abandon), _prepared(options, data_options) as run:
+        with handling_stop_signals(_abandon):
+            run = prepare_run(options, data_options, _torchrun_world_size())
             if _torchrun_world_size():
                 return _join_torchrun(run, started)
             return _start_processes(run, started)
@@ -56,28 +53,6 @@ def _abandon(_signal: int) -> NoReturn:
 def _torchrun_world_size() -> int | None:
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     return int(os.environ["WORLD_SIZE"]) if is_launched else None
-
-
-@contextlib.contextmanager
-def _prepared(options: TrainOptions, data_options: DataOptions) -> Iterator[Run]:
-    """Only reads the run's folder, so a refusal leaves no trace."""
-    assert options.out is not None
-    folder, world_size = RunFolder(expanded(options.out).absolute()), _torchrun_world_size()
-    # The trial needs only the configuration, so a refusal comes before any weights are fetched.
-    spec = tried_spec(load_config(options.model), options, data_options.seq_len, world_size)
-    check_positions(spec)
-    if spec.paths.packing == "off":
-        data_options = dataclasses.replace(data_options, pack=False)
-    with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
-        source = open_source(options, data_options, Path(scratch))
-        source.check_fits(spec.meta_model())
-        ranks = spec.dims.mesh.size
-        local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else ranks
-        device_type = choose_device(options, local_ranks)
-        if ranks > 1 and not world_size:
-            warm_up()
-        date = (newest_state(folder) or {}).get("date")
-        yield prepare_run(spec, source, data_options, folder, device_type, date)
 
 
 def _start_processes(run: Run, started: float) -> int:
@@ -133,10 +108,20 @@ def _begin(run: Run) -> bool:
     """With the folder locked: checks what is in it, and says whether there is work left."""
     folder, state = run.folder, newest_state(run.folder)
     changes = check_unchanged(run, state) if state else []
-    if state and state["step"] == run.steps and folder.has_finished(export_record(run)):
+    folder.check_own()
+    adopt_earlier_results(folder)
+    if state and state["step"] == run.steps and is_exported(run):
         say(f"This run is finished: its {run.steps} steps are done, and {folder.model} holds it.")
         return False
-    for path in (folder.model, folder.adapter):
+    for path in (folder.model, folder.adapter, *[folder.base] * needs_own_base(run)):
+        if (
+            run.spec.lora
+            and run.source.weights
+            and run.source.weights.is_relative_to(path.resolve())
+        ):
+            raise UsageError(
+                f"--model lies in {path}, where this run exports to. Choose another --out."
+            )
         if path.exists() and not folder.saved_steps():
             raise UsageError(
                 f"{path} exists, and {folder.root} has no checkpoint to go on from, so this run "
@@ -150,11 +135,10 @@ def _begin(run: Run) -> bool:
 
 
 def _conclude(run: Run, outcome: Outcome) -> None:
-    if not importlib.util.find_spec("matplotlib"):
-        warn("matplotlib is not installed, so the run draws no picture.")
-    elif records := read_metrics(run.folder.metrics):
-        with writing("the picture", run.folder.root):
-            draw(records, run.folder.picture)
+    # Python remembers its folder for temporary files, which may have been cleaned away by now.
+    if not Path(tempfile.gettempdir()).is_dir():
+        tempfile.tempdir = None
+    draw_picture(run.folder)
     if outcome.ending == Ending.FINISHED:
         export(run)
         return

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import re
 import shutil
 from collections.abc import Iterator
@@ -10,10 +11,12 @@ from typing import Any
 
 from shardwise.errors import UsageError
 from shardwise.locks import locked
+from shardwise.train.job.metrics import are_own_metrics
 
 _STEP = re.compile(r"step-(\d{8,})")
 # A checkpoint has such a name while it is being written or removed, and no reader sees it.
 _INCOMPLETE = ".{}.partial"
+_OF_A_CHECKPOINT = re.compile(r"manifest\.json|assets|rank-\d+\.safetensors")
 
 
 class RunFolder:
@@ -23,9 +26,11 @@ class RunFolder:
         self.metrics = root / "metrics.jsonl"
         self.model = root / "model"
         self.adapter = root / "adapter"
+        self.base = root / "base"
+        self.trial = self.checkpoints / _INCOMPLETE.format("step-trial")
         self.picture = root / "training.png"
         self.events = root / "tensorboard"
-        self._finished = root / "finished.json"
+        self.finished = root / "finished.json"
 
     def checkpoint(self, step: int) -> Path:
         return self.checkpoints / f"step-{step:08d}"
@@ -37,11 +42,17 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         for path in map(self.checkpoint, self.saved_steps()[keep:]):
+            for other in [
+                each for each in path.iterdir() if not _OF_A_CHECKPOINT.fullmatch(each.name)
+            ]:
+                kept = path.with_name(f"{path.name}.kept")
+                kept.mkdir(exist_ok=True)
+                other.rename(kept / other.name)
             path.rename(path.with_name(_INCOMPLETE.format(path.name)))
         self.remove_incomplete()
 
     def remove_incomplete(self) -> None:
-        for path in self.checkpoints.glob(_INCOMPLETE.format("step-*")):
+        for path in self.checkpoints.glob(_INCOMPLETE.format("*step-*")):
             shutil.rmtree(path, ignore_errors=True)
 
     def set_aside(self, step: int) -> Path:
@@ -54,15 +65,32 @@ class RunFolder:
     def mark_finished(self, export: dict[str, Any] | None) -> None:
         """Records what was exported. None says that the export no longer matches the run."""
         if export is None:
-            self._finished.unlink(missing_ok=True)
+            self.finished.unlink(missing_ok=True)
         else:
-            self._finished.write_text(json.dumps(export) + "\n")
+            self.finished.write_text(json.dumps(export) + "\n")
 
     def has_finished(self, export: dict[str, Any]) -> bool:
         try:
-            return self.model.is_dir() and json.loads(self._finished.read_bytes()) == export
+            return self.model.is_dir() and json.loads(self.finished.read_bytes()) == export
         except (OSError, ValueError):
             return False
+
+    def check_usable(self) -> None:
+        """As far as that shows without writing anything."""
+        nearest = next(path for path in (self.root, *self.root.parents) if os.path.lexists(path))
+        if not nearest.is_dir():
+            raise UsageError(f"--out {self.root} cannot be used: {nearest} is not a folder.")
+        if not os.access(nearest, os.W_OK | os.X_OK):
+            raise UsageError(f"--out {self.root} cannot be used: {nearest} is not writable.")
+
+    def check_own(self) -> None:
+        """Refuses a file of another program's where the run would write its own."""
+        for path, is_own in ((self.metrics, are_own_metrics), (self.finished, _is_own_record)):
+            if path.exists() and not (path.is_file() and is_own(path)):
+                raise UsageError(
+                    f"{path} holds what no run of Shardwise wrote, and this one would replace it. "
+                    "Move it away, or choose another --out."
+                )
 
     @contextlib.contextmanager
     def locked(self) -> Iterator[None]:
@@ -81,3 +109,9 @@ class RunFolder:
                     f"--out {self.root} cannot be used as a folder: {error.strerror}."
                 ) from error
             yield
+
+
+def _is_own_record(path: Path) -> bool:
+    """A crash may leave it empty."""
+    text = path.read_bytes().strip(b"\0")
+    return not text or bool(re.fullmatch(rb'\{"step": \d+, "export_dtype": "\w+"\}\s*', text))

@@ -20,6 +20,7 @@ from dataclasses import dataclass
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
+from multiprocessing.util import get_temp_dir
 from pathlib import Path
 from typing import Any, NoReturn, TypeVar
 
@@ -46,6 +47,7 @@ PRELOADED = [
 ]
 # A killed rank's exit is seen a moment after its peers report their broken connections.
 _SETTLE_SECONDS = 0.5
+_MOST_PROCESSES = 64
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,14 @@ def share_cores(ranks: int) -> None:
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
+def check_process_count(count: int) -> None:
+    if count > (most := max(_MOST_PROCESSES, os.cpu_count() or 1)):
+        raise UsageError(
+            f"dp x tp x pp is {count:,} processes, past the limit of {most} on this machine. Lower "
+            "the degrees, or start the run on several machines with torchrun."
+        )
+
+
 def warm_up() -> None:
     """Starts the workers' imports in the background. No worker starts."""
     multiprocessing.set_forkserver_preload(PRELOADED)
@@ -103,6 +113,7 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
             return function()
         finally:
             dist.destroy_process_group()
+    check_process_count(world_size)
     warm_up()
     context = multiprocessing.get_context("forkserver")
     threads = max(torch.get_num_threads() // world_size, 1)
@@ -126,6 +137,9 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
             for worker in workers:
                 worker.process.join()
                 worker.pipe.close()
+            # Python prints a traceback at exit if this folder has been cleaned away meanwhile.
+            with contextlib.suppress(OSError):
+                Path(get_temp_dir()).mkdir(0o700, parents=True, exist_ok=True)
 
 
 def _ask_to_stop(workers: list[_Worker]) -> None:

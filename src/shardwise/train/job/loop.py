@@ -12,8 +12,9 @@ import torch.distributed as dist
 from shardwise.console import say
 from shardwise.train.job.display import showing_steps
 from shardwise.train.job.metrics import MetricsLog
+from shardwise.train.job.preflight import try_saving
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import restore, save
+from shardwise.train.job.saving import file_size, restore, save
 from shardwise.train.job.stopping import handling_stop_signals
 from shardwise.train.trainer import Record, Trainer
 
@@ -42,6 +43,7 @@ def train_rank(run: Run, started: float) -> Outcome:
         # cuDNN plans anew for each shape, and nearly every document has a length of its own.
         torch.backends.cuda.enable_cudnn_sdp(False)
         trainer = Trainer(run.spec, dist.get_rank(), device)
+        try_saving(run, trainer.mesh, trainer.rank, file_size(run, trainer))
         step = restore(run, trainer)
         ending = _planned_ending(run, step)
         with _reporting(run, trainer.rank, step) as report:

@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.train.faults import writing
 from shardwise.train.trainer import Record
+
+_START = b'{"step": 0, "loss": '
+_KEYS = {"step", "loss", "aux_loss", "grad_norm", "tokens_per_s"}
 
 
 class MetricsLog:
@@ -49,6 +53,21 @@ class MetricsLog:
 
 def read_metrics(path: Path) -> list[Record]:
     return [record for record, _ in _scan(path)]
+
+
+def are_own_metrics(path: Path) -> bool:
+    """Whether each line is a step's record, or what a kill or a crash left of one."""
+    with path.open("rb") as file:
+        return all(map(_is_own, (line.strip(b"\0\r\n") for line in file)))
+
+
+def _is_own(line: bytes) -> bool:
+    try:
+        record = json.loads(line)
+    except (ValueError, RecursionError):
+        head = re.sub(rb"\d+", b"0", line[:64], count=1)
+        return head.startswith(_START) or _START.startswith(head)
+    return isinstance(record, dict) and record.keys() >= _KEYS
 
 
 def _scan(path: Path) -> Iterator[tuple[Record, int]]:

@@ -1,7 +1,6 @@
 """Saving a run and restoring it, on any layout. Every rank calls these together."""
 
 import functools
-import shutil
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -22,20 +21,23 @@ from shardwise.checkpoint import (
 from shardwise.console import warn
 from shardwise.errors import UsageError
 from shardwise.layout import Part
+from shardwise.model.experts import factor_names
 from shardwise.options import flag
 from shardwise.parallel.state import LocalShard
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
 from shardwise.train.initial import fill_parameters, load_buffers
+from shardwise.train.job.assets import write_files
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.run import Run
 from shardwise.train.trainer import Trainer
 
-_FIXED = ("lora", "lora_targets")
+_FIXED = ("lora", "lora_targets", "lora_tokens")
 # These are compared by a hash, which would tell the user nothing.
 _HASHED = {
     "model": "--model has other weights or another configuration",
-    "data": "--data gives other tokens (the files, the tokenizer or a data option changed)",
+    "data": "--data gives other tokens (the files, the tokenizer or a data option changed, or this "
+    "release reads them more exactly: `shardwise data` shows how)",
 }
 
 
@@ -57,7 +59,9 @@ def check_unchanged(run: Run, state: dict[str, Any]) -> list[str]:
         for name, value in run.settings().items()
         if name in before and before[name] != value
     ]
-    if fixed := [name for name in _FIXED if before[name] != run.settings()[name]]:
+    if fixed := [
+        name for name in _FIXED if name in before and before[name] != run.settings().get(name)
+    ]:
         raise UsageError(
             f"{run.folder.root} holds a run with {flag(fixed[0])} {before[fixed[0]]}, not "
             f"{run.settings()[fixed[0]]}. What trains cannot change in a run: choose another --out."
@@ -90,7 +94,7 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
     state = {"step": step, "date": run.date, "settings": run.settings()}
 
     def publish() -> None:
-        shutil.copytree(run.source.assets, draft / "assets")
+        write_files(draft / "assets", run.source.assets)
         write_manifest(draft, records, state=state, adapter=run.adapter)
         staging.close()
         folder.prune(run.options.keep)
@@ -100,6 +104,11 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
         draft = on_first_rank(mesh, lambda: staging.enter_context(atomic_folder(target)))
         records = together(mesh, lambda: write_rank(draft, trainer.rank, pieces))
         on_first_rank(mesh, publish)
+
+
+def file_size(run: Run, trainer: Trainer) -> int:
+    """The bytes of tensors that this rank writes in a save."""
+    return sum(piece.tensor.nbytes for piece in (*_pieces(run, trainer), *_untrained(run, trainer)))
 
 
 def restore(run: Run, trainer: Trainer) -> int:
@@ -155,7 +164,9 @@ def _untrained(run: Run, trainer: Trainer) -> list[Piece]:
         {name for pair in run.adapter.factors.values() for name in pair} if run.adapter else ()
     )
     names = sorted(run.initial.keys() - {*run.spec.shapes, *factors})
-    mine = [] if _leans_on_source(run) else names[trainer.rank :: trainer.mesh.size]
+    names = [] if _leans_on_source(run) else names
+    names += [factor_names(name)[1] for name in run.spec.trained_token_weights]
+    mine = names[trainer.rank :: trainer.mesh.size]
     return [Piece(name, Part.whole(run.initial[name].shape), run.initial[name]) for name in mine]
 
 

@@ -1,10 +1,10 @@
 """What `--model` names: stored weights or a configuration alone, and the tokenizer beside it."""
 
+import functools
 import hashlib
 import json
 import re
-import shutil
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -14,39 +14,27 @@ from torch import nn
 
 from shardwise import compat
 from shardwise.checkpoint import StoredModel, open_model, sources
-from shardwise.checkpoint.engine.files import Extent
+from shardwise.checkpoint.engine.files import METADATA_LIMIT, Extent
+from shardwise.checkpoint.hf.folder import CONFIG, recognizes
 from shardwise.checkpoint.settings import read_json
-from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer
+from shardwise.data import byte_tokenizer, load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.layout import Part
-from shardwise.model.configs import make_config, model_class
+from shardwise.model.configs import make_config
 from shardwise.model.structure import aliases
 from shardwise.paths import expanded
-from shardwise.train.options import TrainOptions
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_CONFIG = "config.json"
-_NOT_OF_THE_TOKENIZER = (
-    _CONFIG,
-    "generation_config.json",
-    "shardwise.json",
-    "LICENSE*",
-    "*processor_config.json",
-)
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A folder with any of these was meant to hold weights, so a fault in them must not mean "fresh".
-_WEIGHT_FILES = (
-    "*.safetensors*",
-    "*.bin*",
-    "*.pt",
-    "*.pth",
-    "*.gguf",
-    "*.nemo",
-    "*.ckpt",
-    "iter_*",
+_LIKE_WEIGHTS = re.compile(
+    r"(?i).*\.(safetensors|bin|pt|pth|gguf|ggml|nemo|ckpt|h5|msgpack|onnx|npz|distcp|pkl|ot|tflite"
+    r"|keras|pdparams|index\.json|tar|tgz|zip|7z)(\W.*)?|.*\.(incomplete|part|crdownload|aria2)"
+    r"|iter_\d+|adapter_config\.json"
 )
+_DOWNLOADS = ".cache/huggingface/download"
 _OF_NO_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
 _SAMPLED_ELEMENTS = 256
 
@@ -56,23 +44,76 @@ class Source:
     name: str
     weights: Path | None
     """None for fresh weights."""
-    shapes: Mapping[str, tuple[int, ...]]
-    assets: Path
-    """The small files that checkpoints and the export carry, the tokenizer's among them."""
+    assets: Mapping[str, bytes]
+    """The small files that checkpoints and the export carry. No save depends on a file for them."""
     fingerprint: str
     """Tells models apart by configuration and a sample of each tensor, wherever they lie."""
 
+
+class Origin:
+    """Fetches each part of a model only when it is asked for, so that weights can come last."""
+
+    def __init__(self, model: str, out: Path) -> None:
+        path = expanded(model)
+        self.is_local = path.exists()
+        self.name = str(path.absolute()) if self.is_local else model
+        self.config_file = _config_alone(path, out) if self.is_local else None
+        """Set only for fresh weights, which a name on the Hub never means."""
+
+    @functools.cached_property
+    def stored(self) -> StoredModel:
+        path = sources.locate(self.name, bare_names=True)
+        if (path / CONFIG).is_file() and not (recognizes(path) or sources.has_other_settings(path)):
+            found = next(_like_weights(path, None), None)
+            seen = f"It has {found.relative_to(path)}, but" if found else "It has"
+            fix = "Download them, or" if self.is_local else "Fetch them with a network, or"
+            raise UsageError(
+                f"The weights of {self.name} are missing. {seen} no model.safetensors or "
+                f"pytorch_model.bin. {fix} give --model {path / CONFIG} for fresh weights."
+            )
+        return open_model(path)
+
+    @functools.cached_property
+    def tokenizer_place(self) -> str | None:
+        """None if the model has no tokenizer."""
+        path = self.config_file.parent if self.config_file else Path(self.name)
+        if not self.is_local:
+            return self.name
+        if not (self.config_file or recognizes(path)):
+            return self.name if self.stored.assets().keys() & {*_TOKENIZER_FILES} else None
+        return str(path) if any((path / name).is_file() for name in _TOKENIZER_FILES) else None
+
+    def tokenizer(self) -> "PreTrainedTokenizerBase":
+        """As `shardwise data` loads it. transformers repairs some by their name on the Hub."""
+        if self.tokenizer_place:
+            return load_tokenizer(self.tokenizer_place)
+        if self.config_file:
+            return byte_tokenizer()
+        raise UsageError(f"{self.stored.path} has no tokenizer. Name one with --tokenizer.")
+
+    def source(self, assets: Mapping[str, bytes]) -> Source:
+        if self.config_file:
+            values = read_json(Extent.of(self.config_file))
+            return Source(self.name, None, assets, _fingerprint(values, None))
+        fingerprint = _fingerprint(self.stored.config, self.stored)
+        return Source(self.name, Path(self.stored.path).resolve(), assets, fingerprint)
+
     def check_fits(self, model: nn.Module) -> None:
         """All of the model must be stored, and nothing more but what transformers ignores."""
-        tied, ignorable = aliases(model), compat.ignorable_patterns(model)
+        if self.config_file:
+            return
+        tied, ignorable, shapes = (
+            aliases(model),
+            compat.ignorable_patterns(model),
+            self.stored.shapes,
+        )
         expected = {n: tuple(x.shape) for n, x in model.state_dict().items() if n not in tied}
-        stored = (n for n in self.shapes if not any(re.search(each, n) for each in ignorable))
-        for name in sorted({*expected, *stored}) if self.weights else ():
-            if self.shapes.get(name) != expected.get(name):
+        stored = (n for n in shapes if not any(re.search(each, n) for each in ignorable))
+        for name in sorted({*expected, *stored}):
+            if shapes.get(name) != expected.get(name):
                 raise UsageError(
                     f"{self.name} does not fit its own config.json: {name} is stored as "
-                    f"{self.shapes.get(name, 'nothing')}, and should be "
-                    f"{expected.get(name, 'absent')}."
+                    f"{shapes.get(name, 'nothing')}, and should be {expected.get(name, 'absent')}."
                 )
 
 
@@ -80,77 +121,34 @@ def load_config(model: str | None) -> "PreTrainedConfig":
     """Of a hub name, only config.json is fetched."""
     if not model:
         raise UsageError("--model is missing. Give a hub name, a checkpoint or a config.json.")
-    path = sources.locate(model, only=[_CONFIG])
-    file = path / _CONFIG if path.is_dir() and not sources.has_other_settings(path) else path
+    path = sources.locate(model, only=[CONFIG], bare_names=True)
+    file = path / CONFIG if path.is_dir() and not sources.has_other_settings(path) else path
     if file.is_file() and file.suffix.lower() == ".json":
         return make_config(read_json(Extent.of(file)), model)
     return make_config(open_model(path).config, model)
 
 
-def open_source(options: TrainOptions, data_options: DataOptions, scratch: Path) -> Source:
-    assert options.model is not None
-    path, assets = sources.locate(options.model), scratch / "assets"
-    assets.mkdir()
-    name = str(path.absolute()) if expanded(options.model).exists() else options.model
-    if config_file := _config_alone(path):
-        values = read_json(Extent.of(config_file))
-        config = make_config(values, str(config_file))
-        _write_fresh_assets(assets, config, config_file.parent, options, data_options)
-        return Source(name, None, {}, assets, _fingerprint(values, None))
-    stored = open_model(path)
-    stored.write_assets(assets)
-    if not options.tokenizer and not _has_tokenizer(assets):
-        raise UsageError(f"{options.model} has no tokenizer. Name one with --tokenizer.")
-    if options.tokenizer or data_options.chat_template:
-        _replace_tokenizer(assets, options.tokenizer or assets, data_options)
-    fingerprint = _fingerprint(stored.config, stored)
-    return Source(name, Path(stored.path).resolve(), stored.shapes, assets, fingerprint)
-
-
-def _config_alone(path: Path) -> Path | None:
+def _config_alone(path: Path, out: Path) -> Path | None:
     if path.is_file():
         return path if path.suffix.lower() == ".json" else None
-    has_weights = any(any(path.glob(pattern)) for pattern in _WEIGHT_FILES)
-    return path / _CONFIG if (path / _CONFIG).is_file() and not has_weights else None
+    # The Hub's cache holds only the files that were asked for so far.
+    is_cached = path.resolve().parent.name == "snapshots"
+    is_alone = (path / CONFIG).is_file() and not is_cached and not any(_like_weights(path, out))
+    return path / CONFIG if is_alone else None
 
 
-def _has_tokenizer(folder: Path) -> bool:
-    return any((folder / name).is_file() for name in _TOKENIZER_FILES)
+def _like_weights(folder: Path, out: Path | None) -> Iterator[Path]:
+    """In the folder and those directly in it. A run's own folder may lie there too."""
+    inner = (path for path in sorted(folder.glob("[!.]*/")) if not out or not _is_run(path, out))
+    for path in (*sorted(folder.iterdir()), *(x for each in inner for x in sorted(each.glob("*")))):
+        is_large = not path.suffix and path.is_file() and path.stat().st_size > METADATA_LIMIT
+        if _LIKE_WEIGHTS.fullmatch(path.name) or is_large:
+            yield path
+    yield from (folder / _DOWNLOADS).glob("*.incomplete")
 
 
-def _replace_tokenizer(assets: Path, place: str | Path, data_options: DataOptions) -> None:
-    tokenizer = load_tokenizer(place, chat_template=data_options.chat_template)
-    replacement = assets.with_name("tokenizer")
-    tokenizer.save_pretrained(replacement)
-    for path in list(assets.iterdir()):
-        if any(map(path.match, _NOT_OF_THE_TOKENIZER)):
-            path.replace(replacement / path.name)
-    shutil.rmtree(assets)
-    replacement.rename(assets)
-
-
-def _write_fresh_assets(
-    assets: Path,
-    config: "PreTrainedConfig",
-    beside: Path,
-    options: TrainOptions,
-    data_options: DataOptions,
-) -> None:
-    from transformers import GenerationConfig
-
-    place = options.tokenizer or (beside if _has_tokenizer(beside) else None)
-    if place is None:
-        place = assets.with_name("bytes")
-        byte_tokenizer().save_pretrained(place)
-    _replace_tokenizer(assets, place, data_options)
-    config.architectures = [model_class(config).__name__]
-    config.save_pretrained(assets)
-    if (own := beside / "generation_config.json").is_file():
-        shutil.copyfile(own, assets / own.name)
-        return
-    tokenizer = load_tokenizer(assets)
-    keys = ("bos_token_id", "eos_token_id", "pad_token_id")
-    GenerationConfig(**{key: getattr(tokenizer, key) for key in keys}).save_pretrained(assets)
+def _is_run(path: Path, out: Path) -> bool:
+    return out.resolve() in (path.resolve(), path.resolve().parent)
 
 
 def _fingerprint(config: Mapping[str, Any], stored: StoredModel | None) -> str:

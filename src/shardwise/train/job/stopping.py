@@ -5,7 +5,7 @@ import signal
 import threading
 from collections.abc import Callable, Iterator
 
-STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT)
+STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
 RUN_AGAIN = 75
 """The exit status of a run that was interrupted and lost nothing: EX_TEMPFAIL of sysexits.h."""
@@ -29,11 +29,13 @@ def handling_stop_signals(handler: Callable[[int], None]) -> Iterator[None]:
             raise KeyboardInterrupt
         handler(number)
 
-    before = [signal.signal(number, on_signal) for number in STOP_SIGNALS]
+    # Under nohup, the run is meant to outlive its terminal.
+    ignored = signal.SIGHUP if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN else None
+    before = {each: signal.signal(each, on_signal) for each in STOP_SIGNALS if each != ignored}
     mask = signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     try:
         yield
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
-        for number, old in zip(STOP_SIGNALS, before, strict=True):
+        for number, old in before.items():
             signal.signal(number, old)

@@ -32,6 +32,15 @@ def summarize(run: Run) -> None:
         say(f"note      {note}")
     for note in run.eval_dataset.report.notes() if run.eval_dataset else ():
         say(f"held out  {note}")
+    if run.token_names:
+        say(f"note      Also trains the rows of {' '.join(run.token_names)}, new to the model.")
+    if (rows := len(run.dataset)) < options.batch:
+        warn(
+            f"The data is {rows} rows, less than one --batch of {options.batch}, so each step "
+            f"repeats rows and the run makes {epochs:.3g} epochs. Lower --batch or --seq-len."
+        )
+    if run.source.weights and (run.source.weights / "adapter_config.json").exists():
+        warn(f"The adapter in {options.model} is neither applied nor exported, only its base is.")
     for key, value in random_settings(spec.config).items():
         warn(f"The model's {key}={value} is turned off: its draws would depend on the layout.")
     if 0 < (positions := setting(spec.config, ["max_position_embeddings"])) < spec.seq_len:

@@ -61,6 +61,11 @@ class Head:
         rows = len(module.weight)
         (ids,) = Layout([rows], mesh, [Shard(0)]).part(rank).spans
         self._first_id = ids[0].start if ids else 0
+        # Of the tokens that train beside LoRA, those whose logits this rank computes.
+        tokens, own = getattr(module, "lora_tokens", ()), ids[0] if ids else range(0)
+        here = [(index, id_ - own.start) for index, id_ in enumerate(tokens) if id_ in own]
+        pairs = torch.tensor(here, dtype=torch.int64, device=device).reshape(-1, 2)
+        self._token_indices, self._token_rows = pairs[:, 0], pairs[:, 1] if tokens else None
         probe = torch.cat([torch.tensor([_TINY, _HUGE]), 30 * torch.arange(rows - 2).sin()])
         self._probe = probe.view(1, 1, -1).to("cpu" if device.type == "meta" else device)
         self._forward, module.forward = module.forward, self._keep
@@ -96,8 +101,18 @@ class Head:
             hidden = _sharded(hidden, self._mesh).local([Replicate()], grad_placements=[Partial()])
         weight, bias = (_local(x) for x in (self._module.weight, self._module.bias))
         predicting = hidden.flatten(0, 1).index_select(0, batch.predicting).to(weight.dtype)
-        logits = Logits(self._mesh, self._first_id, finish.scale, finish.cap, self._chunk)
-        return summed_cross_entropy(predicting, weight, bias, batch.targets, logits)
+        logits = Logits(
+            self._mesh, self._first_id, finish.scale, finish.cap, self._chunk, self._token_rows
+        )
+        added = None if self._token_rows is None else self._added(predicting)
+        return summed_cross_entropy(predicting, weight, bias, batch.targets, logits, added)
+
+    def _added(self, hidden: Tensor) -> Tensor:
+        change = self._module.weight_lora_a
+        if self._mesh.size > 1:
+            change = _sharded(change, self._mesh).local(grad_placements=[Partial()])
+        own = change[self._token_indices].to(hidden.dtype)
+        return F.linear(hidden, own) * self._module.lora_scale
 
 
 def _sharded(x: Tensor, mesh: Mesh) -> ShardedTensor:

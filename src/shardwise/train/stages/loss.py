@@ -28,6 +28,8 @@ class Logits:
     cap: float | None
     """A soft cap, which comes after the scale."""
     chunk: int
+    added_rows: Tensor | None = None
+    """The rows of this rank to whose outputs something is added."""
 
 
 def chunk_size(seq_len: int) -> int:
@@ -35,11 +37,17 @@ def chunk_size(seq_len: int) -> int:
 
 
 def summed_cross_entropy(
-    hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, head: Logits
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    head: Logits,
+    added: Tensor | None = None,
 ) -> Tensor:
     """The same on every rank. The gradient of `hidden` is this rank's term of a sum."""
     operands = [
-        x if x is None or torch.is_grad_enabled() else x.detach() for x in (hidden, weight, bias)
+        x if x is None or torch.is_grad_enabled() else x.detach()
+        for x in (hidden, weight, bias, added)
     ]
     return _CrossEntropy.apply(*operands, targets, head)
 
@@ -49,17 +57,28 @@ class _CrossEntropy(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden_TH: Tensor, weight_VH: Tensor, bias: Any, targets: Tensor, head: Logits
+        ctx: Any,
+        hidden_TH: Tensor,
+        weight_VH: Tensor,
+        bias: Any,
+        added: Any,
+        targets: Tensor,
+        head: Logits,
     ) -> Any:
-        wants_hidden, wants_weight, wants_bias = ctx.needs_input_grad[:3]
+        wants_hidden, wants_weight, wants_bias, wants_added = ctx.needs_input_grad[:4]
         grad_TH = torch.empty_like(hidden_TH) if wants_hidden else None
         grad_VH = torch.zeros_like(weight_VH, dtype=torch.float32) if wants_weight else None
         grad_V = torch.zeros_like(bias, dtype=torch.float32) if wants_bias else None
+        grad_added = torch.empty_like(added) if wants_added else None
         total = hidden_TH.new_zeros((), dtype=torch.float64)
         for start in range(0, len(hidden_TH), head.chunk):
             chunk = slice(start, start + head.chunk)
             logits_CV = linear(hidden_TH[chunk], weight_VH, bias).float()
+            if head.added_rows is not None:
+                logits_CV.index_add_(1, head.added_rows, added[chunk].float())
             losses, grad_CV = _capped(logits_CV, targets[chunk], head)
+            if grad_added is not None:
+                grad_added[chunk] = grad_CV[:, head.added_rows]
             total += losses.sum(dtype=torch.float64)
             if grad_V is not None:
                 grad_V += grad_CV.sum(dim=0)
@@ -71,7 +90,7 @@ class _CrossEntropy(torch.autograd.Function):
             elif grad_VH is not None:
                 grad_VH += linear(grad_CV.T, hidden_TH[chunk].T)
         ctx.gradients, ctx.scale, ctx.dtype = (
-            [grad_TH, grad_VH, grad_V],
+            [grad_TH, grad_VH, grad_V, grad_added],
             head.scale,
             weight_VH.dtype,
         )

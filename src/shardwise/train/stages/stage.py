@@ -1,6 +1,7 @@
 """A pipeline stage: transformers' own model, with other stages taken out and fast paths put in."""
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.head import Head
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.stages.router import RouterHook
+from shardwise.train.token_rows import add_token_rows
 
 
 class Stage(nn.Module):
@@ -63,6 +65,8 @@ class Stage(nn.Module):
         self._add_fast_paths(model)
         if spec.lora:
             add_lora(self, spec.lora, spec.experts)
+        if spec.lora and spec.lora.tokens:
+            add_token_rows(self, spec.lora, spec.token_modules, device)
         self._wrap_layers()
         if self.is_last:
             head = structure.head and self.get_submodule(structure.head)
@@ -112,7 +116,7 @@ class Stage(nn.Module):
             if type(module) is nn.Linear:
                 module.__class__ = Linear
             if _follows_length(module):
-                module.forward = functools.partial(_for_whole_rows, module.forward, spec.seq_len)
+                module.forward = functools.partial(_for_each_document, module.forward)
         for path in self.experts:
             experts = self.get_submodule(path)
             experts.forward = functools.partial(experts_forward, experts)
@@ -185,14 +189,22 @@ def _follows_length(module: nn.Module) -> bool:
     )
 
 
-def _for_whole_rows(
-    forward: Callable[..., Any],
-    seq_len: int,
-    x: Tensor,
-    position_ids: Tensor,
-    *args: Any,
-    **kwargs: Any,
+def _for_each_document(
+    forward: Callable[..., Any], x: Tensor, position_ids: Tensor, *args: Any, **kwargs: Any
 ) -> Any:
-    """These rotary embeddings follow the longest document in sight, which depends on the layout."""
-    with_last = torch.nn.functional.pad(position_ids, (0, 1), value=seq_len - 1)
-    return map_tensors(lambda table: table[..., :-1, :], forward(x, with_last, *args, **kwargs))
+    """These rotary embeddings choose their frequencies by the longest document in sight."""
+
+    def of_document(row: int, start: int, stop: int) -> list[Tensor]:
+        positions = position_ids[..., row % position_ids.shape[-2], None, start:stop]
+        # A dynamic one keeps its longest frequencies until it meets a short text.
+        forward(x, torch.zeros_like(positions[..., :1]), *args, **kwargs)
+        results.append(forward(x, positions, *args, **kwargs))
+        return operands_of(results[-1:], {})
+
+    rows, results = [], list[Any]()
+    for row, lengths in enumerate(documents.current.get().rows):
+        edges = itertools.pairwise(itertools.accumulate(filter(None, lengths), initial=0))
+        tables = [of_document(row, *edge) for edge in edges]
+        rows.append([torch.cat(parts, dim=-2) for parts in zip(*tables, strict=True)])
+    whole = (torch.cat(parts, dim=-3) for parts in zip(*rows, strict=True))
+    return map_tensors(lambda _: next(whole), results[0])

@@ -16,10 +16,12 @@ from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.layout import Part
 from shardwise.model import reference
 from shardwise.model.configs import quietly
+from shardwise.model.experts import factor_names
 from shardwise.parallel.state import LocalShard
 from shardwise.train.fresh import Drawn
 from shardwise.train.initial import initial_tensors
 from shardwise.train.spec import TrainSpec
+from shardwise.train.token_rows import picker
 from shardwise.train.trials.rows import RandomRows
 
 TOLERANCE = 1e-4
@@ -94,10 +96,16 @@ def _random_factors(spec: TrainSpec) -> dict[str, LazyTensor]:
     """B is random too: at zero it would hide A's gradient."""
     if not spec.lora:
         return {}
-    return {
-        factor: Drawn(factor, shape, spec.options.seed, functools.partial(_normal, 0.1))
+    shapes = {
+        factor: (shape, 0.1)
         for name in spec.lora.targets
         for factor, shape in spec.lora.factor_shapes(name, spec.shapes[name]).items()
+    }
+    for name in spec.trained_token_weights:
+        shapes[factor_names(name)[0]] = (len(spec.lora.tokens), spec.shapes[name][1]), 0.01
+    return {
+        factor: Drawn(factor, shape, spec.options.seed, functools.partial(_normal, std))
+        for factor, (shape, std) in shapes.items()
     }
 
 
@@ -109,13 +117,15 @@ def _transformers_step(model: Any, spec: TrainSpec, rows: RandomRows) -> Step:
     """With LoRA the model runs on the merged weights, whose gradients give the factors'."""
     lora, parameters = spec.lora, dict(model.named_parameters())
     factors = {name: lazy.load(lazy.box) for name, lazy in _random_factors(spec).items()}
-    before = {name: parameters[name].data for name in (lora.targets if lora else ())}
+    names = (*lora.targets, *spec.trained_token_weights) if lora else ()
+    before = {name: parameters[name].data for name in names}
     adapted = []
     for name, weight in before.items():
         assert lora
-        a, b = lora.factor_shapes(name, weight.shape)
-        update = lora.scale * factors[b].requires_grad_() @ factors[a].requires_grad_()
-        adapted.append(update.mT if lora.targets[name].is_transposed else update)
+        (a, b), target = factor_names(name), lora.targets.get(name)
+        left = factors[b].requires_grad_() if target else picker(lora, len(weight))
+        update = lora.scale * left @ factors[a].requires_grad_()
+        adapted.append(update.mT if target and target.is_transposed else update)
         parameters[name].data = weight + adapted[-1].detach()
     loss, gradients = reference.loss_and_gradients(model, rows.documents())
     for name, weight in before.items():

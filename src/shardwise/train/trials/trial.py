@@ -4,11 +4,12 @@ A shrunken copy takes one step through the trainer's own stages, in this process
 fails gives way to the model's own code. If that fails too, the model is refused.
 """
 
+import contextlib
 import copy
 import functools
 import math
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal
@@ -51,13 +52,27 @@ def tried_spec(
     try:
         findings = cache.remembered(config, options.attention, trial.find)
         spec = TrainSpec.of(config, findings, options, seq_len, world_size)
-        asked = {"lora": bool(options.lora), "recompute": options.recompute, "pp": options.pp > 1}
-        if features := [name for name, is_asked in asked.items() if is_asked]:
-            verify = functools.partial(trial.verify, findings, features)
-            cache.remembered(config, f"{options.attention} {features}", verify)
+        _verify(trial, spec)
     finally:
         trial.close()
     return spec
+
+
+def tried_with_tokens(spec: TrainSpec, tokens: Sequence[int]) -> TrainSpec:
+    """Raises UsageError if this model's embedding or head does not let their rows train."""
+    spec = spec.with_tokens(tokens)
+    with contextlib.closing(_Trial(spec.config, spec.options.attention)) as trial:
+        _verify(trial, spec)
+    return spec
+
+
+def _verify(trial: "_Trial", spec: TrainSpec) -> None:
+    options = spec.options
+    asked = {"lora": bool(options.lora), "recompute": options.recompute, "pp": options.pp > 1}
+    asked["lora_tokens"] = bool(spec.trained_token_weights)
+    if features := [name for name, is_asked in asked.items() if is_asked]:
+        verify = functools.partial(trial.verify, spec.findings, features)
+        cache.remembered(spec.config, f"{options.attention} {features}", verify)
 
 
 class _Trial:
@@ -123,6 +138,7 @@ class _Trial:
                 raise UsageError(f"--lora could not be tried on this model: {self._obstacle}.")
             return findings
         values = {"lora": _LORA_RANK, "recompute": True, "pp": len(find_layers(self._small[1]))}
+        values["lora_tokens"] = True
 
         def fault(names: list[str]) -> str | None:
             return self._fault(findings.survey, findings.paths, **{n: values[n] for n in names})
@@ -170,7 +186,9 @@ class _Trial:
         try:
             with quietly(), torch.enable_grad():
                 spec = TrainSpec.of(model.config, Findings(survey, paths), options, _SEQ_LEN)
-                folder = Path(self._folder.name, "lora" if spec.lora else "full")
+                if features.get("lora_tokens"):
+                    spec = spec.with_tokens(sorted(set(rows.documents()[0][0][-3:].tolist())))
+                folder = Path(self._folder.name, f"{bool(spec.lora)} {spec.trained_token_weights}")
                 if folder not in self._expected:
                     self._expected[folder] = expected_step(spec, rows, folder)
                 step = _our_step(spec, folder, rows)

@@ -2,20 +2,31 @@
 
 import collections
 import json
+from collections.abc import Mapping
 from pathlib import Path
 
 import torch
 from safetensors.torch import save
 
 from shardwise.checkpoint import StoredTraining
+from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.layout import Part
 from shardwise.model.experts import factor_names
 from shardwise.model.patterns import matches
 from shardwise.train.lora import Lora
 from shardwise.train.spec import TrainSpec
 
+ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
 
-def write_adapter(folder: Path, stored: StoredTraining, spec: TrainSpec, base_name: str) -> None:
+
+def write_adapter(
+    folder: Path,
+    stored: StoredTraining,
+    spec: TrainSpec,
+    base_name: str,
+    merged: Mapping[str, LazyTensor],
+) -> None:
+    """`merged` is the model with the update, of which PEFT takes trained tokens' rows whole."""
     lora = spec.lora
     assert lora
     by_module = collections.defaultdict(list)
@@ -32,6 +43,13 @@ def write_adapter(folder: Path, stored: StoredTraining, spec: TrainSpec, base_na
             prefix = f"base_model.model.{module}{'.base_layer' * depth}"
             tensors[f"{prefix}.lora_A.weight"] = a.contiguous()
             tensors[f"{prefix}.lora_B.weight"] = b.contiguous()
+    # PEFT ties a head to its embedding by itself.
+    token_modules = [name.removesuffix(".weight") for name in spec.trained_token_weights]
+    for module in token_modules:
+        rows = (merged[f"{module}.weight"].narrow(0, id_, 1) for id_ in lora.tokens)
+        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = torch.cat(
+            [row.load(row.box, torch.float32) for row in rows]
+        )
     modules, parameters = _target_names(spec, lora)
     is_transposed = any(p.is_transposed and p.block != "experts" for p in lora.targets.values())
     config = {
@@ -47,8 +65,10 @@ def write_adapter(folder: Path, stored: StoredTraining, spec: TrainSpec, base_na
         "target_modules": modules,
         "target_parameters": parameters or None,
     }
-    (folder / "adapter_model.safetensors").write_bytes(save(tensors, {"format": "pt"}))
-    (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+    if lora.tokens:
+        config["trainable_token_indices"] = dict.fromkeys(token_modules, lora.tokens)
+    (folder / ADAPTER_FILES[0]).write_bytes(save(tensors, {"format": "pt"}))
+    (folder / ADAPTER_FILES[1]).write_text(json.dumps(config, indent=2) + "\n")
 
 
 def _target_names(spec: TrainSpec, lora: Lora) -> tuple[list[str], list[str]]:

@@ -1,0 +1,139 @@
+"""What a finished run leaves beside its checkpoints. One process does it, in bounded memory."""
+
+import importlib.util
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint import (
+    Conversion,
+    convert_checkpoint,
+    open_model,
+    open_training,
+    save_frozen,
+)
+from shardwise.checkpoint.hf.folder import CONFIG, recognizes
+from shardwise.console import say, warn
+from shardwise.data import load_tokenizer
+from shardwise.errors import UsageError
+from shardwise.model.configs import quietly
+from shardwise.train.faults import writing
+from shardwise.train.job.assets import GENERATION, is_of_tokenizer, pin_tokenizer, write_files
+from shardwise.train.job.export.own_files import WEIGHTS, OwnFiles
+from shardwise.train.job.export.peft_adapter import ADAPTER_FILES, write_adapter
+from shardwise.train.job.export.picture import draw
+from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.metrics import read_metrics
+from shardwise.train.job.run import Run
+from shardwise.train.options import DTYPES
+
+_MOST_ROUNDING = 0.1
+
+
+def adopt_earlier_results(folder: RunFolder) -> None:
+    """A folder of format 1 may have no record of what its run wrote, but shows it."""
+    if (own := OwnFiles(folder.root)).is_recorded:
+        return
+    exported = [
+        path
+        for path in (*folder.model.glob("*"), *folder.adapter.glob("*"))
+        if WEIGHTS.fullmatch(path.name) or path.name in (CONFIG, *ADAPTER_FILES)
+    ]
+    with writing("its record", folder.root):
+        own.adopt(exported * folder.finished.exists() + [folder.picture] * folder.metrics.exists())
+
+
+def is_exported(run: Run) -> bool:
+    """Whether the export is there and whole. Small files may have been edited on purpose."""
+    folder, own = run.folder, OwnFiles(run.folder.root)
+    files = [
+        path for part in (folder.model, folder.adapter, folder.base) for path in own.under(part)
+    ]
+    needed = [folder.adapter / name for name in ADAPTER_FILES] if run.spec.lora else []
+    if not folder.has_finished(_record(run)) or not all(map(Path.exists, [*files, *needed])):
+        return False
+    changed = [path for path in files if not own.is_unchanged(path)]
+    if any(WEIGHTS.fullmatch(path.name) for path in changed):
+        return False
+    try:
+        open_model(folder.model)
+    except UsageError:
+        return False
+    for path in changed:
+        warn(f"{path} has changed since it was exported. Delete it to have it written again.")
+    return True
+
+
+def draw_picture(folder: RunFolder) -> None:
+    if not importlib.util.find_spec("matplotlib"):
+        warn("matplotlib is not installed, so the run draws no picture.")
+    elif records := read_metrics(folder.metrics):
+        try:
+            with OwnFiles(folder.root).replacing(folder.picture) as staged:
+                draw(records, staged)
+        except OSError as error:
+            warn(f"Could not draw {folder.picture}: {error.strerror or error}.")
+
+
+def export(run: Run) -> None:
+    folder, dtype, own = run.folder, run.options.export_dtype, OwnFiles(run.folder.root)
+    assert dtype is not None
+    with writing("the model", folder.root):
+        folder.mark_finished(None)
+        with own.replacing(folder.model) as staged:
+            last = folder.checkpoint(run.steps)
+            report = convert_checkpoint(last, staged, to="hf", dtype=DTYPES[dtype])
+        if run.spec.lora:
+            _export_adapter(run, own)
+        folder.mark_finished(_record(run))
+    _warn_of_rounding(report, dtype)
+    adapter = f", and the adapter in {folder.adapter}" if run.spec.lora else ""
+    say(f"Finished {run.steps} steps. The model is in {folder.model}{adapter}.")
+    if run.spec.lora and not needs_own_base(run) and _has_new_stops(run):
+        say(
+            "PEFT takes the base model's stop tokens, which lack the one that was trained. Pass "
+            f"generation_config=GenerationConfig.from_pretrained({str(folder.adapter)!r})."
+        )
+
+
+def _has_new_stops(run: Run) -> bool:
+    assert run.source.weights
+    before = run.source.weights / GENERATION
+    return run.source.assets.get(GENERATION) != (before.read_bytes() if before.exists() else None)
+
+
+def needs_own_base(run: Run) -> bool:
+    """PEFT opens a base model only through transformers."""
+    weights = run.source.weights
+    return run.spec.lora is not None and not (weights and recognizes(weights))
+
+
+def _export_adapter(run: Run, own: OwnFiles) -> None:
+    folder, last = run.folder, run.folder.checkpoint(run.steps)
+    if needs_own_base(run):
+        with own.replacing(folder.base) as staged:
+            save_frozen(last, staged)
+    base_name = str(folder.base) if needs_own_base(run) else run.source.name
+    with own.replacing(folder.adapter) as staged:
+        staged.mkdir()
+        merged = open_model(last).tensors if run.spec.trained_token_weights else {}
+        write_adapter(staged, open_training(last), run.spec, base_name, merged)
+        files = run.source.assets.items()
+        write_files(staged, {k: v for k, v in files if is_of_tokenizer(k) or k == GENERATION})
+        with tempfile.TemporaryDirectory(dir=staged.parent) as beside_config, quietly():
+            write_files(Path(beside_config), run.source.assets)
+            tokenizer = load_tokenizer(beside_config)
+        pin_tokenizer(staged, tokenizer, run.spec.sizes.vocabulary)
+
+
+def _record(run: Run) -> dict[str, Any]:
+    return {"step": run.steps, "export_dtype": run.options.export_dtype}
+
+
+def _warn_of_rounding(report: Conversion, dtype: str) -> None:
+    if (report.update_rounding or 0.0) > _MOST_ROUNDING:
+        warn(
+            f"Rounding the merged weights to {dtype} changed LoRA's update by "
+            f"{report.update_rounding:.0%} of its size. Use the adapter, or run the same "
+            "command with --export-dtype fp32."
+        )

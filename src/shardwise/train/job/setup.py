@@ -1,0 +1,195 @@
+"""From options to a run. The cheapest refusals come first, and the weights are fetched last."""
+
+import dataclasses
+import datetime
+import importlib.util
+import math
+import os
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from shardwise.console import warn
+from shardwise.data import DataOptions, Dataset, load_tokenizer, prepare
+from shardwise.data.chat.tokenizer import find_template
+from shardwise.errors import UsageError
+from shardwise.model.configs import setting
+from shardwise.paths import expanded
+from shardwise.train.job.assets import make_assets
+from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.launch import check_process_count, warm_up
+from shardwise.train.job.run import Run
+from shardwise.train.job.saving import newest_state
+from shardwise.train.job.source import Origin, load_config
+from shardwise.train.job.unlearned import unlearned_tokens
+from shardwise.train.options import TrainOptions
+from shardwise.train.spec import TrainSpec
+from shardwise.train.token_rows import MOST_TOKENS
+from shardwise.train.trials.trial import tried_spec, tried_with_tokens
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+_WARMUP_SHARE = 0.03
+# Every rank holds the whole batch's ids, labels and positions, at 25 bytes a token.
+_MOST_BATCH_TOKENS = 1 << 28
+
+
+def prepare_run(options: TrainOptions, data_options: DataOptions, world_size: int | None) -> Run:
+    """Only reads the run's folder, so a refusal leaves no trace. `world_size` is torchrun's."""
+    _check_options(options, data_options, world_size)
+    assert options.model and options.out
+    folder = RunFolder(expanded(options.out).absolute())
+    folder.check_usable()
+    spec = tried_spec(load_config(options.model), options, data_options.seq_len, world_size)
+    _check_positions(spec)
+    local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else spec.dims.mesh.size
+    device_type = _choose_device(options, local_ranks)
+    if local_ranks > 1 and not world_size:
+        check_process_count(local_ranks)
+        warm_up()
+
+    state, origin = newest_state(folder) or {}, Origin(options.model, folder.root)
+    if origin.is_local:
+        origin.check_fits(spec.meta_model())
+    date = data_options.date or state.get("date") or datetime.date.today().isoformat()
+    pack = data_options.pack and spec.paths.packing != "off"
+    data_options = dataclasses.replace(data_options, date=date, pack=pack)
+    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else origin.tokenizer()
+    dataset, held_out = _tokenize(spec, tokenizer, data_options)
+
+    if not origin.is_local:
+        origin.check_fits(spec.meta_model())
+    template = data_options.chat_template and find_template(tokenizer, data_options.chat_template)
+    assets = make_assets(
+        origin,
+        spec,
+        tokenizer,
+        tokenizer_place=options.tokenizer,
+        template=template,
+        stop_ids=dataset.report.stop_ids,
+    )
+    if spec.lora:
+        other = template or (options.tokenizer and tokenizer.chat_template)
+        found = unlearned_tokens(
+            origin, spec, tokenizer, dataset.report.added_ids, str(other or "")
+        )
+        spec = _with_tokens(spec, tokenizer, found, state)
+    spec = _with_defaults(spec, len(dataset))
+    assert spec.options.steps
+    names = tuple(tokenizer.convert_ids_to_tokens(list(spec.lora.tokens))) if spec.lora else ()
+    source, steps = origin.source(assets), spec.options.steps
+    return Run(spec, source, dataset, held_out, folder, device_type, date, steps, names)
+
+
+def _check_options(
+    options: TrainOptions, data_options: DataOptions, world_size: int | None
+) -> None:
+    """What can be refused without loading anything."""
+    for name, what in (("model", "NAME_OR_DIR"), ("data", "FILE"), ("out", "DIR")):
+        if not getattr(options, name):
+            raise UsageError(f"--{name} {what} is required, as a flag or in the config file.")
+    for flag, paths in (("--data", options.data), ("--eval-data", options.eval_data)):
+        for path in paths:
+            if not os.path.exists(expanded(path)):  # noqa: PTH110 (Path's raises on a long name.)
+                raise UsageError(f"{flag} {path} does not exist. Give a file or a folder.")
+    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
+        raise UsageError("--tensorboard needs TensorBoard. Install the `tensorboard` extra.")
+    if options.batch * data_options.seq_len > _MOST_BATCH_TOKENS:
+        raise UsageError(
+            f"--batch {options.batch} of --seq-len {data_options.seq_len} is past the limit of "
+            f"{_MOST_BATCH_TOKENS:,} tokens a step."
+        )
+    if not world_size:
+        check_process_count((options.dp or 1) * options.tp * options.pp)
+
+
+def _check_positions(spec: TrainSpec) -> None:
+    """A table of learned positions has no rows past its end."""
+    most = setting(spec.config, ["max_position_embeddings", "max_target_positions"])
+    model = spec.meta_model()
+    tables = set(model.modules()) - {model.get_input_embeddings()}
+    # Some tables start with a row or two for padding.
+    is_learned = any(isinstance(m, nn.Embedding) and 0 <= len(m.weight) - most <= 2 for m in tables)
+    if 0 < most < spec.seq_len and is_learned:
+        raise UsageError(
+            f"--seq-len {spec.seq_len} is past the {most} positions that this model has learned "
+            f"embeddings for. Use --seq-len {most} or less."
+        )
+
+
+def _choose_device(options: TrainOptions, local_ranks: int) -> str:
+    gpus = torch.cuda.device_count()
+    if options.device == "cpu" or (options.device == "auto" and not gpus):
+        return "cpu"
+    if gpus < local_ranks:
+        raise UsageError(
+            f"This layout needs {local_ranks} GPUs on this machine, but torch sees {gpus}. "
+            "Lower the degrees, or rehearse with --device cpu."
+        )
+    return "cuda"
+
+
+def _tokenize(
+    spec: TrainSpec, tokenizer: "PreTrainedTokenizerBase", options: DataOptions
+) -> tuple[Dataset, Dataset | None]:
+    paths = spec.options.eval_data
+    held_out = prepare(paths, tokenizer, options, is_held_out=True) if paths else None
+    dataset = prepare(spec.options.data, tokenizer, options, held_out=held_out)
+    highest = max(each.max_token_id for each in (dataset, held_out) if each)
+    if highest >= spec.sizes.vocabulary:
+        raise UsageError(
+            f"The data holds token id {highest}, but the model's vocab_size is "
+            f"{spec.sizes.vocabulary}. Use the model's own tokenizer, or a larger vocab_size."
+        )
+    return dataset, held_out
+
+
+def _with_tokens(
+    spec: TrainSpec,
+    tokenizer: "PreTrainedTokenizerBase",
+    unlearned: list[int],
+    state: dict[str, Any],
+) -> TrainSpec:
+    """What trains cannot change within a run, so a resumed one keeps the tokens that it had."""
+    unlearned = [id_ for id_ in unlearned if id_ < spec.sizes.vocabulary]
+    if not spec.options.lora_tokens:
+        return spec
+    if state:
+        tokens, reason = (
+            state["settings"].get("lora_tokens", []),
+            "the run was started without them",
+        )
+    else:
+        tokens, reason = unlearned[:MOST_TOKENS], f"at most {MOST_TOKENS} can train"
+    try:
+        spec = tried_with_tokens(spec, tokens) if tokens else spec
+    except UsageError:
+        if state:
+            raise
+        tokens, reason = [], "this model's embedding or head does not let single rows train"
+    if frozen := [id_ for id_ in unlearned if id_ not in tokens]:
+        names = " ".join(tokenizer.convert_ids_to_tokens(frozen[:5])) + " ..." * (len(frozen) > 5)
+        warn(
+            f"The model has never learned {names}, and LoRA leaves their rows frozen, since "
+            f"{reason}. It may not learn to write them, or to stop."
+        )
+    return spec
+
+
+def _with_defaults(spec: TrainSpec, rows: int) -> TrainSpec:
+    options, lora = spec.options, spec.lora
+    steps = options.steps or math.ceil((options.epochs or 1) * rows / options.batch)
+    options = dataclasses.replace(
+        options,
+        steps=steps,
+        epochs=None,
+        lr=(2e-4 if lora else 2e-5) if options.lr is None else options.lr,
+        warmup=math.ceil(_WARMUP_SHARE * steps) if options.warmup is None else options.warmup,
+        router_loss=spec.router_loss,
+        lora_alpha=lora.alpha if lora else None,
+        lora_targets=tuple(sorted({p.path for p in lora.targets.values()})) if lora else (),
+        export_dtype=options.export_dtype or ("fp32" if lora else options.dtype),
+    )
+    return dataclasses.replace(spec, options=options)
