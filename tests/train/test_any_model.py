@@ -1,6 +1,5 @@
 """Whole runs of current models: from a stored checkpoint, across layouts, to an export."""
 
-import dataclasses
 import json
 from pathlib import Path
 
@@ -14,7 +13,6 @@ from shardwise import UsageError
 from shardwise.checkpoint import open_training
 from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer, prepare, rows_for_step
 from shardwise.plan.check import rehearse, rows_of
-from shardwise.train.spec import TrainSpec
 from tests.model.zoo import default_config, small_spec, store_tiny
 from tests.train.common import DEFAULTS, column, documents_of, mean_loss
 from tests.train.test_export import NEW_END, TOOL
@@ -174,16 +172,19 @@ def test_a_sigmoid_router_has_no_balance_loss_unless_asked(shop, stored):
 @pytest.mark.parametrize(
     "model_type",
     [
-        pytest.param(name, marks=() if name in ("gemma2", "phi") else pytest.mark.exhaustive)
-        for name in (*NAMED.split(), "gpt2", "gpt_neox", "phi", "cohere", "roberta", "xlnet", "opt")
+        pytest.param(
+            name, marks=() if name in ("gemma2", "phi", "ergo") else pytest.mark.exhaustive
+        )
+        for name in (*NAMED.split(), "gpt2", "gpt_neox", "phi", "cohere", "roberta", "ergo", "opt")
     ],
 )
 def test_new_tokens_rows_are_transformers_and_reach_peft(shop, stored, model_type):
     source, options = stored(model_type), {"lr": 1e-2, "eval_data": (shop.held_out,)} | NEW_END
     out = shop.train(source, tp=2, **options)
     assert open_training(out).state["settings"]["lora_tokens"] == [TOOL]
-    spec = small_spec(default_config(model_type))
-    assert not rehearse(spec_with_tokens(spec))["transformers"].wrong
+    spec = small_spec(default_config(model_type), lora=3, tp=2)
+    ids = sorted(rows_of(spec).documents()[0][0].tolist())  # from both ranks' halves
+    assert not rehearse(spec.with_tokens(sorted({*ids[:2], *ids[-2:]})))["transformers"].wrong
 
     pack, after = spec.paths.packing != "off", load(out / "model")
     data_options = DataOptions(DEFAULTS["seq_len"], pack, chat_template=NEW_END["chat_template"])
@@ -198,9 +199,7 @@ def test_new_tokens_rows_are_transformers_and_reach_peft(shop, stored, model_typ
         torch.testing.assert_close(adapted(ids).logits, after(ids).logits, rtol=0, atol=1e-4)
 
 
-def spec_with_tokens(spec):
-    """Ids from both ranks' halves of the vocabulary, which the rehearsal's rows hold."""
-    options = dataclasses.replace(spec.options, lora=3, tp=2, dp=1, etp=None)
-    spec = TrainSpec.of(spec.config, spec.findings, options, spec.seq_len)
-    ids = sorted(rows_of(spec).documents()[0][0].tolist())
-    return spec.with_tokens(sorted({*ids[:2], *ids[-2:]}))
+def test_a_head_whose_rows_cannot_train_is_warned_of(shop, stored, capfd):
+    out = shop.train(stored("dory"), **NEW_END)
+    assert "never learned <|tool|>, and LoRA leaves" in capfd.readouterr().err
+    assert open_training(out).state["settings"]["lora_tokens"] == []

@@ -1,8 +1,9 @@
 """What was found in the data, and what became of it."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
+from pathlib import Path
 
 from shardwise.console import printable
 
@@ -51,6 +52,10 @@ class Report:
     remarks: list[str] = field(default_factory=list)  # on files and options
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end what is trained
     added_ids: list[int] = field(default_factory=list)  # the special tokens that occur
+
+    def remark(self, text: str, files: Sequence[Path]) -> None:
+        if files:
+            self.remarks.append(f"{text}: {len(files):,} (first: {files[0]})")
 
     def note_unused(self, names: Iterable[str]) -> None:
         listed = self.unused_columns

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from shardwise.errors import UsageError
 from shardwise.train.lora import Lora
 
 MOST_TOKENS = 256
@@ -34,11 +35,13 @@ def add_token_rows(
         module = model.get_submodule(path)
         if not isinstance(module.weight, nn.Parameter):
             continue
+        if not isinstance(module, nn.Embedding | nn.Linear):
+            raise UsageError(f"PEFT cannot hold single rows of a {type(module).__name__}")
         change = nn.Parameter(torch.empty(len(ids), module.weight.shape[1], device="meta"))
         module.register_parameter("weight_lora_a", changes.setdefault(name, change))
         vars(module).update(lora_tokens=lora.tokens, lora_scale=_GAIN * lora.scale)
         with_rows = _embedded if isinstance(module, nn.Embedding) else _projected
-        module.forward = functools.partial(with_rows, module, ids, module.forward)
+        vars(module)["forward"] = functools.partial(with_rows, module, ids, module.forward)
 
 
 def _embedded(module: Any, ids: Tensor, forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -18,12 +18,12 @@ from shardwise.data.chat.probes import any_of
 from shardwise.data.chat.template import Template
 from shardwise.data.chat.tokenizer import find_template
 from shardwise.data.options import DataOptions
-from shardwise.data.read.marks import MARK_KEYS
-from shardwise.data.read.messages import REASONING_KEYS, is_blank
 from shardwise.data.read.plain_file import BLOCK, blocks
-from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Chat, Span, Text
+from shardwise.data.records import BadRow
 from shardwise.data.report import Report
+from shardwise.data.rows.marks import MARK_KEYS
+from shardwise.data.rows.messages import REASONING_KEYS, is_blank
+from shardwise.data.samples import Chat, Span, Text
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:

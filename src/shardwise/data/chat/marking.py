@@ -14,10 +14,10 @@ from operator import eq
 from typing import Any, NamedTuple
 
 from shardwise.data.chat.probes import ProbedTemplate
-from shardwise.data.read.messages import REASONING_KEYS
-from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Chat, Message, Span, Stretch
-from shardwise.data.read.tools import with_functions
+from shardwise.data.records import BadRow
+from shardwise.data.rows.messages import REASONING_KEYS
+from shardwise.data.rows.tools import with_functions
+from shardwise.data.samples import Chat, Message, Span, Stretch
 
 # A template that prints content as JSON or Python may escape the marks.
 _MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")

@@ -14,9 +14,9 @@ from shardwise.data.chat.omissions import Omissions
 from shardwise.data.chat.probes import ProbedTemplate
 from shardwise.data.chat.spans import declared_spans, inferred_span
 from shardwise.data.chat.template import Template
-from shardwise.data.read.messages import REASONING_KEYS
-from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Chat, Message, Span
+from shardwise.data.records import BadRow
+from shardwise.data.rows.messages import REASONING_KEYS
+from shardwise.data.samples import Chat, Message, Span
 
 MOST_REPLIES = 2000
 """In one row. Each costs a rendering of all that comes before it."""

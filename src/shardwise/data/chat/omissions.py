@@ -6,10 +6,10 @@ from functools import partial
 from typing import Any, NoReturn
 
 from shardwise.data.chat.marking import Marked, MarkedChat, each_shown
-from shardwise.data.read.messages import REASONING_KEYS
-from shardwise.data.read.records import BadRow, brief
-from shardwise.data.read.samples import Message
-from shardwise.data.read.tools import name_of, with_functions
+from shardwise.data.records import BadRow, brief
+from shardwise.data.rows.messages import REASONING_KEYS
+from shardwise.data.rows.tools import name_of, with_functions
+from shardwise.data.samples import Message
 
 # Digits, which no template escapes, whether it prints JSON, XML or Python.
 _ARGUMENT = "5820394716{:06d}"

@@ -6,10 +6,10 @@ from functools import cached_property
 from typing import Any
 
 from shardwise.data.chat.template import Template
-from shardwise.data.read.messages import REASONING_KEYS
-from shardwise.data.read.records import BadRow, brief
-from shardwise.data.read.samples import Chat, Message
-from shardwise.data.read.tools import with_functions
+from shardwise.data.records import BadRow, brief
+from shardwise.data.rows.messages import REASONING_KEYS
+from shardwise.data.rows.tools import with_functions
+from shardwise.data.samples import Chat, Message
 from shardwise.errors import did_you_mean
 
 _ROLES = ("system", "user", "assistant", "tool", "developer", "ipython")

@@ -5,8 +5,8 @@ import re
 from shardwise.data.chat.marking import Marked, MarkedChat
 from shardwise.data.chat.probes import ANSWER, QUESTION, REPLY
 from shardwise.data.chat.template import BLOCK_END, BLOCK_START
-from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Span
+from shardwise.data.records import BadRow
+from shardwise.data.samples import Span
 
 
 def declared_spans(marked: MarkedChat) -> dict[int, Span]:

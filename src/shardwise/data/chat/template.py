@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any
 from jinja2 import TemplateSyntaxError
 
 from shardwise.data.options import DataOptions
-from shardwise.data.read.records import BadRow
-from shardwise.data.read.samples import Message
+from shardwise.data.records import BadRow
+from shardwise.data.samples import Message
 from shardwise.errors import UsageError, did_you_mean
 
 if TYPE_CHECKING:

@@ -1,1 +1,1 @@
-"""From files to samples."""
+"""From files to records."""

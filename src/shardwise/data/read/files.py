@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from shardwise.data.columns import find_columns
 from shardwise.data.options import DataOptions, FileType
-from shardwise.data.read.columns import find_columns
 from shardwise.data.read.json_file import read_json
 from shardwise.data.read.parquet_file import read_parquet
 from shardwise.data.read.plain_file import read_plain
-from shardwise.data.read.records import BadRow, BrokenFile, Record, fold
 from shardwise.data.read.table_file import read_table
 from shardwise.data.read.textfile import decode, open_binary
+from shardwise.data.records import BadRow, BrokenFile, Record, fold
 from shardwise.errors import UsageError
 
 TYPES: dict[str, FileType] = {

@@ -8,7 +8,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, TextIO
 
-from shardwise.data.read.records import (
+from shardwise.data.read.textfile import blank_run, undecodable
+from shardwise.data.records import (
     TOO_DEEP,
     BadRow,
     BrokenFile,
@@ -19,7 +20,6 @@ from shardwise.data.read.records import (
     fold,
     too_large,
 )
-from shardwise.data.read.textfile import blank_run, undecodable
 
 _CHUNK = 1 << 16
 _WRAPPERS = ("data", "rows", "records", "examples", "samples", "train")

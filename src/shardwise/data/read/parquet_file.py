@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
+from shardwise.data.columns import known_names
 from shardwise.data.options import DataOptions
-from shardwise.data.read.columns import known_names
-from shardwise.data.read.records import Record, Unusable, fold, too_large, without_nulls
+from shardwise.data.records import Record, Unusable, fold, too_large, without_nulls
 from shardwise.errors import UsageError
 
 _BATCH_ROWS = 16  # Each may be as large as a record can be.

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Iterator
 from typing import TextIO
 
 from shardwise.data.options import DataOptions
-from shardwise.data.read.records import BadRow, BrokenFile, Record, too_large
-from shardwise.data.read.samples import Text
 from shardwise.data.read.textfile import blank_run, numbered_lines, undecodable
+from shardwise.data.records import BadRow, BrokenFile, Record, too_large
+from shardwise.data.samples import Text
 
 # Tokenizers need about 100 bytes of memory for each character that they are given at once.
 BLOCK = 1 << 19

@@ -11,7 +11,7 @@ from typing import BinaryIO, TextIO
 
 from xopen import xopen
 
-from shardwise.data.read.records import BadRow, BrokenFile, too_large
+from shardwise.data.records import BadRow, BrokenFile, too_large
 from shardwise.errors import UsageError
 
 _NOT_TEXT = {

@@ -8,20 +8,21 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict
 from importlib.metadata import version
+from os.path import realpath
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwise.console import byte_progress, remark
 from shardwise.data.chat.encoder import Document, Encoder
+from shardwise.data.columns import Columns
 from shardwise.data.options import DataOptions
-from shardwise.data.read.columns import Columns
 from shardwise.data.read.files import file_type, read_records
 from shardwise.data.read.folders import find_files
-from shardwise.data.read.records import BadRow, Record, fold
-from shardwise.data.read.samples import Text
-from shardwise.data.read.shapes import read_sample
 from shardwise.data.read.textfile import open_binary
+from shardwise.data.records import BadRow, Record, fold
 from shardwise.data.report import Report
+from shardwise.data.rows.shapes import read_sample
+from shardwise.data.samples import Text
 from shardwise.data.store.cache import default_cache_dir, load_or_build
 from shardwise.data.store.dataset import Dataset, write_dataset
 from shardwise.errors import UsageError
@@ -47,13 +48,16 @@ def prepare(
     otherwise the rest. No folder gives a file that `held_out` was read from.
     """
     given = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
-    taken = [Path(name) for name in held_out.report.files] if held_out else []
-    found = find_files(given, options, is_held_out=is_held_out, held_out=taken)
-    job = _Job(found.files, tokenizer, options, is_held_out)
+    taken = set(map(realpath, held_out.report.files if held_out else ()))
+    files, left = find_files(given, options, is_held_out, taken)
+    job = _Job(files, tokenizer, options, is_held_out)
     folder = Path(cache_dir or default_cache_dir()).absolute() / job.key()
     dataset = load_or_build(folder, job.build)
-    dataset.report.passed_over = [str(path) for path in found.passed_over]
-    dataset.report.remarks += found.remarks
+    dataset.report.passed_over = sorted(map(str, left))
+    for why in dict.fromkeys(filter(None, left.values())):
+        dataset.report.remark(f"files left out, {why}", [x for x in left if left[x] == why])
+    both = [file for file in files if realpath(file) in taken]
+    dataset.report.remark("files both trained on and held out", both)
     return dataset
 
 

@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from shardwise.data.read import columns
-from shardwise.data.read.records import BadRow, brief
-from shardwise.data.read.samples import Span
-from shardwise.data.read.values import as_list, as_number, fold_keys, is_absent
+from shardwise.data import columns
+from shardwise.data.records import BadRow, brief
+from shardwise.data.rows.values import as_list, as_number, fold_keys, is_absent
+from shardwise.data.samples import Span
 
 # What each key is when there is loss. OpenAI writes weight; axolotl, train and training; ms-swift,
 # loss and loss_scale; LLaMA-Factory, loss_weight; slime, step_loss_mask; torchtune, masked.

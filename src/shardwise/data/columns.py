@@ -4,7 +4,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from shardwise.data.options import DataOptions
-from shardwise.data.read.records import BadRow, brief, fold
+from shardwise.data.records import BadRow, brief, fold
 from shardwise.errors import did_you_mean
 
 # For each part of a sample, the columns that may hold it. The first that is present counts.

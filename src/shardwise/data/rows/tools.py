@@ -4,9 +4,9 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
-from shardwise.data.read.records import BadRow, brief, without_nulls
-from shardwise.data.read.samples import Message
-from shardwise.data.read.values import as_list, fold_keys, unpacked
+from shardwise.data.records import BadRow, brief, without_nulls
+from shardwise.data.rows.values import as_list, fold_keys, unpacked
+from shardwise.data.samples import Message
 
 _ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
 _SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}

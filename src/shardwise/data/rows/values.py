@@ -5,7 +5,7 @@ import math
 from typing import Any
 
 from shardwise.data.read.json_file import parse_json
-from shardwise.data.read.records import BadRow, Spelled, as_object, brief, fold
+from shardwise.data.records import BadRow, Spelled, as_object, brief, fold
 
 _TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
 

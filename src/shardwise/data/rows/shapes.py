@@ -3,14 +3,14 @@
 import re
 from typing import Any
 
+from shardwise.data.columns import COMPLETIONS, Columns, find_columns
 from shardwise.data.options import DataOptions
-from shardwise.data.read.columns import COMPLETIONS, Columns, find_columns
-from shardwise.data.read.marks import is_example
-from shardwise.data.read.messages import Turn, read_turn, read_turns
-from shardwise.data.read.records import BadRow, brief, without_nulls
-from shardwise.data.read.samples import Chat, Stretch, Text
-from shardwise.data.read.tools import read_tools, without_foreign_nulls
-from shardwise.data.read.values import as_list, as_text, fold_keys, is_absent, unpacked
+from shardwise.data.records import BadRow, brief, without_nulls
+from shardwise.data.rows.marks import is_example
+from shardwise.data.rows.messages import Turn, read_turn, read_turns
+from shardwise.data.rows.tools import read_tools, without_foreign_nulls
+from shardwise.data.rows.values import as_list, as_text, fold_keys, is_absent, unpacked
+from shardwise.data.samples import Chat, Stretch, Text
 
 _OPENS_LIKE_MESSAGES = re.compile(
     r"""\s*(array\(|\{\s*['"](messages|conversations)['"]\s*:\s*)?\[?\s*\{\s*['"]"""

@@ -3,12 +3,12 @@
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from shardwise.data.read.columns import MEDIA
-from shardwise.data.read.marks import detailed_spans, mark_of
-from shardwise.data.read.records import BadRow, brief, fold, without_nulls
-from shardwise.data.read.samples import Message, Span
-from shardwise.data.read.tools import read_calls
-from shardwise.data.read.values import as_list, as_text, fold_keys, is_absent
+from shardwise.data.columns import MEDIA
+from shardwise.data.records import BadRow, brief, fold, without_nulls
+from shardwise.data.rows.marks import detailed_spans, mark_of
+from shardwise.data.rows.tools import read_calls
+from shardwise.data.rows.values import as_list, as_text, fold_keys, is_absent
+from shardwise.data.samples import Message, Span
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", "thought")
 _CALL_KEYS = ("tool_calls", "toolcalls", "tool_call", "function_call")

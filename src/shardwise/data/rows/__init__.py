@@ -1,0 +1,1 @@
+"""From records to samples: shapes, messages, tools, and the marks that decide what carries loss."""
