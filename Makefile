@@ -3,13 +3,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := gmm experts softmax runtime
-SLOW_BENCHMARKS := training checkpoint data plan trial
+SLOW_BENCHMARKS := training agreement checkpoint data plan trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
 OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)
 
 .PHONY: demo test lint test-large test-exhaustive test-jax test-torchax models bench bench-all
-.PHONY: gpu-check tpu-check constraints
+.PHONY: gpu-check gpu-deps tpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
@@ -55,6 +55,11 @@ bench-all: bench
 # With the machine's own Python and packages: a GPU host may have no network.
 gpu-check:
 	$(PYTHON) scripts/gpu_check.py
+
+# The pure Python packages that a GPU host may lack, to copy there with the checkout.
+gpu-deps:
+	$(PYTHON) -m pip install --quiet --upgrade --no-deps --constraint constraints.txt \
+		--target build/gpu-deps filelock tomlkit xopen
 
 tpu-check:
 	PYTHONPATH=src $(PYTHON) -m scripts.tpu_check

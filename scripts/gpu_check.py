@@ -65,7 +65,8 @@ class Session:
         self.rehearse, self.out, self.jobs = options.rehearse, options.out.resolve(), options.jobs
         self.tiny = ["--tiny"] * self.rehearse
         self.deadline = math.inf
-        path = [str(ROOT / "src"), str(ROOT), os.environ.get("PYTHONPATH")]
+        path = [str(ROOT / "src"), str(ROOT), str(ROOT / "build/gpu-deps")]
+        path.append(os.environ.get("PYTHONPATH"))
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
             "TRITON_INTERPRET": str(int(self.rehearse)),

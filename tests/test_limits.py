@@ -132,6 +132,19 @@ def test_a_chat_of_15_mb_is_cut_to_its_row(command, turns):
     assert status == 0 and f"losing {tokens - 1024:,} tokens" in printed
 
 
+def test_a_reply_of_100_000_marked_parts(command):
+    parts = [{"type": "text", "text": "ab", "train": bool(n % 2)} for n in range(100_000)]
+    row = json.dumps(chat("q", {"content": parts}))
+    status, printed = command("data a.jsonl --model model", a_jsonl=row)
+    assert status == 0 and "of which 509 " in printed
+
+
+def test_too_many_messages_in_pythons_spelling(command):
+    row = json.dumps({"messages": repr(chat(*"qa" * 100_000)["messages"])})
+    status, printed = command("data a.jsonl --model model", a_jsonl=row)
+    assert status == 2 and "limit of 20,000 objects" in printed
+
+
 def test_too_many_replies_in_one_row(command):
     row = json.dumps(chat(*"qa" * 20_000))
     status, printed = command("data a.jsonl --model model --seq-len 1000000", a_jsonl=row)

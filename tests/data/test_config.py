@@ -88,3 +88,8 @@ def test_an_inline_template_keeps_its_white_space(tmp_path):
     (tmp_path / "a.yaml").write_text(f"chat_template: |\n{block}recompute: yes\n")
     options, data_options = merged_options(tmp_path / "a.yaml", {})
     assert (data_options.chat_template, options.recompute) == (TEMPLATE, True)
+
+
+def test_yaml_merges_and_no_break_spaces_in_indented_lines(tmp_path):
+    (tmp_path / "a.yaml").write_text("<<: {lr: 1, seed: 2}\nlr: 3\ndata:\n  -\xa0a\n")
+    assert read_config(tmp_path / "a.yaml") == {"lr": 3, "seed": 2, "data": ["a"]}

@@ -293,7 +293,8 @@ def test_a_lone_quote_in_a_tsv_merges_no_rows(load, rows):
 
 def test_a_quoted_cell_of_several_lines_in_a_tsv_stays_one(load):
     rows = [("a", "def f():\n\treturn 1"), ("b\nc", "d"), ("e", 'x\n"y"\tz')]
-    assert pairs(load(table("\t", rows=rows), "a.tsv")) == rows
+    for some in (rows, rows[:1], [("a", "x:\n  y\tz")], [("a", "x\ny\tz"), ("b\nc", "d")]):
+        assert pairs(load(table("\t", rows=some), "a.tsv")) == some
 
 
 def test_every_row_of_one_column_is_kept(load):
@@ -305,7 +306,8 @@ def test_a_markdown_table(load, edge):
     lines = ["prompt | completion", ":--- | ---:", r'"a | b \| c"', "--- | -"]
     content = "# Title\n\n" + "".join(f"{edge} {line} {edge}\n" for line in lines)
     for name, flags in (("a.csv", {}), ("a.md", {"prompt_column": "prompt"})):
-        assert pairs(load(content, name, **flags)) == [('"a', 'b | c"'), ("---", "-")]
+        twice = content + content.removeprefix("# Title")
+        assert pairs(load(twice, name, **flags)) == [('"a', 'b | c"'), ("---", "-")] * 2
 
 
 def test_a_number_is_trained_as_it_was_written(load):

@@ -30,6 +30,11 @@ def read(tmp_path, tokenizer):
         (["data/train_sft-0.jsonl", "extra.jsonl"], ["data/test_sft-0.jsonl"]),
         (["train/a.jsonl"], ["Dev/a.jsonl"]),
         (["chats.jsonl"], ["val.jsonl"]),
+        (["train/unit_test.jsonl", "train/web_dev.jsonl"], ["test/train_times.jsonl"]),
+        (["dev_tools_train.jsonl"], ["holdout.jsonl", "train_val.jsonl"]),
+        (["sft.jsonl"], ["sft_test.jsonl"]),
+        (["trainset.jsonl"], ["testset.jsonl"]),
+        (["the-turing-test.txt", "wiki.train.txt"], ["wiki.valid.txt"]),
     ],
 )
 def test_a_held_out_split_is_left_out_and_said(read, trained, held_out):
@@ -40,7 +45,7 @@ def test_a_held_out_split_is_left_out_and_said(read, trained, held_out):
     assert texts(read([], held_out[0])) == held_out[:1]
 
 
-@pytest.mark.parametrize("names", [["test.jsonl"], ["a.txt", "dev-notes.txt", "latest.txt"]])
+@pytest.mark.parametrize("names", [["test.jsonl"], ["a.jsonl", "dev-notes.jsonl", "latest.txt"]])
 def test_a_name_alone_makes_no_split(read, names):
     assert texts(read(names)) == names
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from shardwise import UsageError
-from tests.data.helpers import chat, shown
+from tests.data.helpers import chat, shown, texts
 from tests.tokenizer import TEMPLATES, merging_tokenizer, without_markers
 
 MARKS = [
@@ -96,7 +96,10 @@ def test_loss_on_a_prompt_where_the_format_defines_it(load):
     assert trained(load([chat({"content": "ask", "weight": 1}, "a")])) == ["a<|end|>"]
 
 
-@pytest.mark.parametrize("columns", [{"label": False}, {"kto_tag": False}, {"Weight": 0}])
+@pytest.mark.parametrize(
+    "columns",
+    [{"label": False}, {"kto_tag": False}, {"Weight": 0}, {"loss": False}, {"masked": True}],
+)
 def test_a_row_marked_as_bad_is_left_out_and_said(load, columns):
     good = {key: not value for key, value in columns.items()}
     dataset = load([chat("q", "bad", **columns), chat("q", "good", **good)])
@@ -107,6 +110,11 @@ def test_a_row_marked_as_bad_is_left_out_and_said(load, columns):
 def test_a_label_in_a_table_or_beside_text(load):
     table = "prompt,completion,label\nq,bad,FALSE\nq,good,TRUE\nq,math,algebra"
     assert trained(load(table, "a.csv")) == ["good<|end|>", "math<|end|>"]
+    answers = "prompt,completion,label\nq,No,No\nq,False,false\nq,0,0"
+    assert len(trained(load(answers, "a.csv"))) == 3
+    assert trained(load([chat("q", {"content": [part("a", label=False), part("b")]})])) == [
+        "b<|end|>"
+    ]
     assert len(trained(load([{"text": "ab", "label": 0}, {"text": "cd", "label": False}]))) == 2
 
 
@@ -117,6 +125,7 @@ def test_a_label_in_a_table_or_beside_text(load):
         (chat("q", "a"), {"rejected_response": "b"}),
         (chat("<image>q", "a"), {"images": ["a.png"]}),
         (chat("q", "a"), {"label": 0}),
+        (chat("q", "a"), {"label": "rejected"}),
         (chat("q", "a"), {"weight": 0.5}),
         (chat("q", "a", "q"), {"response": "b"}),
         ({"text": "ab"}, {"labels": [-100, 98]}),
@@ -141,7 +150,7 @@ def test_one_side_of_a_pair_can_be_chosen(load):
 MESSAGES = chat("q", "a")["messages"]
 
 
-@pytest.mark.parametrize("spell", [json.dumps, repr])
+@pytest.mark.parametrize("spell", [json.dumps, repr, lambda x: json.dumps(json.dumps(x))])
 def test_a_chat_that_is_spelled_out_in_a_cell_is_never_literal_text(load, spell):
     expected = shown(load([chat("q", "a")]))
     for prompt, completion in (
@@ -153,7 +162,15 @@ def test_a_chat_that_is_spelled_out_in_a_cell_is_never_literal_text(load, spell)
         load([{"text": spell(MESSAGES)}])
     with pytest.raises(UsageError, match="as text or as turns"):
         load([{"prompt": "q", "completion": spell(MESSAGES)}])
-    assert trained(load([{"text": spell(MESSAGES)}], text_column="text"))[0].endswith("]<|end|>")
+    assert texts(load([{"text": spell(MESSAGES)}], text_column="text")) == [spell(MESSAGES)]
+
+
+def test_a_spelled_chat_that_is_cut_off_is_refused_and_a_quoted_one_is_text(load):
+    spelled = json.dumps(MESSAGES[:1])
+    with pytest.raises(UsageError, match="not valid JSON"):
+        load([{"prompt": spelled[:-3], "completion": "a"}])
+    assert texts(load([{"prompt": f"{spelled} OK? [y/n]", "completion": "y"}]))[0].startswith("[{")
+    assert load([{"prompt": spelled, "completion": "a"}]).report.counts["spelled"] == 1
 
 
 @pytest.mark.parametrize("column", ["prompt", "messages"])

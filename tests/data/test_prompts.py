@@ -98,6 +98,16 @@ def test_released_templates_with_a_call_before_the_last_question(load, real, nam
         assert sum(word in text for _, text in found) == 1
 
 
+def test_gpt_oss_learns_its_analysis_before_a_call_and_stops_after_one(load, real):
+    tokenizer, row = real("gptoss"), with_call(calling(call(), thinking="Ask first."))
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<|call|>", "<|return|>", "<|end|>"]})
+    dataset = load([row], tokenizer=tokenizer, seq_len=4096)
+    found = replies(dataset, tokenizer)
+    assert [before for before, _ in found] == prompts(tokenizer, row)
+    assert sum("Ask first." in text for _, text in found) == 1
+    assert tokenizer.convert_ids_to_tokens(dataset.report.stop_ids) == ["<|return|>", "<|call|>"]
+
+
 def test_mistral_nemo_sees_its_system_prompt_before_every_reply(load, real):
     tokenizer = real("mistral_nemo")
     dataset = load([chat("q1", "a1", "q2", "a2", system="S")], tokenizer=tokenizer)
@@ -170,7 +180,9 @@ def test_tools_in_other_spellings_give_the_clean_forms_tokens(load, real, name, 
 def test_a_null_that_is_meant_stays(load):
     tokenizer = merging_tokenizer(TEMPLATES["qwen3"])
     schema = {"properties": {"city": {"type": "string", "default": None}}}
-    row = with_call(calling(call({"city": None})), tools=[FUNCTION | {"parameters": schema}])
+    row = with_call(
+        calling(call({"city": None})), tools=[FUNCTION | {"parameters": schema, "strict": None}]
+    )
     (text,) = shown(load([row], tokenizer=tokenizer), tokenizer)
     assert '"default": null' in text and '{"city": null}' in text
     row["messages"][0]["tool_calls"] = None

@@ -19,8 +19,16 @@ def with_ddp(model, _folder):
 def with_fsdp(model, _folder):
     from torch.distributed.fsdp import fully_shard
 
-    fully_shard(model.model.layers[0])
     model(IDS)
+    fully_shard(model.model.layers[0])
+    with torch.no_grad():
+        model(IDS)
+
+
+def with_replicate(model, _folder):
+    from torch.distributed._composable import replicate
+
+    replicate(model)(IDS)
 
 
 def with_trainer(model, folder):
@@ -38,7 +46,7 @@ def wrapped(wrap, folder):
     assert all(torch.equal(now, then) for now, then in before)
 
 
-@pytest.mark.parametrize("wrap", [with_ddp, with_fsdp, with_trainer])
+@pytest.mark.parametrize("wrap", [with_ddp, with_fsdp, with_replicate, with_trainer])
 def test_a_wrapper_over_the_same_ranks_is_refused(wrap, tmp_path):
     run(2, wrapped, wrap, str(tmp_path))
 

@@ -49,6 +49,22 @@ def test_an_export_that_lost_its_weights_is_made_again(shop, finished, name):
     assert (finished / name).read_bytes() == before and not list(finished.rglob("*.kept*"))
 
 
+def test_an_edited_configuration_outlives_another_export(shop, finished):
+    edited = (finished / "model/config.json").read_text().replace("{", '{"mine": 1,', 1)
+    (finished / "model/config.json").write_text(edited)
+    shop.train(shop.model(DENSE), finished, export_dtype="bf16", **SHORT)
+    assert (finished / "model/config.json.kept-1").read_text() == edited
+
+
+def test_an_adapter_finds_its_own_base_after_a_move(shop, tmp_path):
+    model = f"{shop.model(DENSE)}/config.json"
+    moved = shop.train(model, **SHORT).rename(tmp_path / "moved")
+    config = json.loads(
+        (shop.train(model, moved, **SHORT) / "adapter/adapter_config.json").read_text()
+    )
+    assert config["base_model_name_or_path"] == str(moved / "base")
+
+
 def test_damaged_weights_are_made_again_and_an_edited_setting_is_left(shop, tmp_path, capfd):
     out = shutil.copytree(shop.baseline(shop.model(DENSE), **SHORT), tmp_path / "run")
     (out / "model/generation_config.json").write_text("{}")
@@ -79,7 +95,7 @@ def test_another_programs_file_is_refused_and_kept(shop, tmp_path, name, content
 def test_a_picture_and_notes_in_an_old_checkpoint_are_kept(shop, tmp_path):
     (tmp_path / "training.png").write_text("theirs")
     shop.train(shop.model(DENSE), tmp_path, stop_at=1, keep=1)
-    (tmp_path / "checkpoints/step-00000001/notes.txt").write_text("theirs")
+    (tmp_path / "checkpoints/step-00000001/assets/notes.txt").write_text("theirs")
     shop.train(shop.model(DENSE), tmp_path, stop_at=2, keep=1)
     kept = sorted(
         path.name

@@ -49,6 +49,7 @@ def test_a_name_of_one_word(shop, hub):
     "name",
     [
         *("tf_model.h5", "MODEL.SAFETENSORS", "model.safetensors.part", "onnx/model.onnx"),
+        *("weights/v1/model.safetensors", "model.safetensors_bak", "model.sft"),
         *("checkpoint-500/model.safetensors", ".cache/huggingface/download/a.incomplete"),
     ],
 )

@@ -24,8 +24,8 @@ _CHAT_EXTRAS = ("system", "tools", "documents", "variables")
 COMPLETIONS = _USUAL_NAMES["completion"]
 
 # Columns that change what a row means, so that it must not be trained on as if they were absent.
-VERDICTS = ("label", "kto_tag", "train", "training")
-WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale")
+VERDICTS = ("label", "kto_tag", "train", "training", "loss", "masked")
+WEIGHTS = ("weight", "loss_weight", "sample_weight", "loss_scale", "step_loss_mask")
 PREFERENCES = (
     *("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages"),
     *("preferred_output", "non_preferred_output"),

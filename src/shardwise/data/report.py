@@ -19,6 +19,7 @@ _EVENTS = {
     "rewritten": "chats of whose earlier replies the template leaves a part out",
     "apart": "chats trained a reply at a time, since the template's prompts depend on what follows",
     "trained_prompt": "chats with a mark that puts loss on a prompt",
+    "spelled": "rows whose prompt or completion spells out messages, and is read as those",
     "quotes_as_text": "rows whose opening quote was read as text, since each line is a whole row",
     "special_text": "chats that spell out a special token, which is read as that token",
     "no_end_of_turn": "chats with no end-of-turn token, so the model will not learn to stop",

@@ -29,6 +29,7 @@ class Chat(NamedTuple):
     variables: dict[str, Any]  # for the template: tools, documents and others
     is_pair: bool = False  # a prompt and a completion, which can do without a template
     stretches: tuple[Stretch, ...] = ()
+    is_spelled: bool = False  # whether a prompt or a completion was text that spelled messages
 
     def through(self, turn: int) -> "Chat":
         """Without the messages after that one."""

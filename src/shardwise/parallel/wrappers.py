@@ -10,35 +10,32 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_module_registration_hook
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from shardwise.errors import UsageError
 from shardwise.layout import Mesh
-from shardwise.tensor.attachment import mesh_of
 
 _OTHERS = ("FullyShardedDataParallel", "DeepSpeedEngine")
+_meshes = WeakTensorKeyDictionary()
 
 
 def watch_wrappers(model: nn.Module, mesh: Mesh) -> None:
     if mesh.size == 1:
         return
     _register_hook()
+    _meshes.update(dict.fromkeys(model.parameters(), mesh))
     own = set(_fully_sharded(model))
 
     def check(*_: Any) -> None:
-        if torch.is_grad_enabled():
-            if any(
-                _spans(group, mesh)
-                for m in _fully_sharded(model)
-                if m not in own
-                for group in _groups(m)
-            ):
-                _refuse("FSDP")
-            if _is_called_by_trainer():
-                _refuse("transformers' Trainer")
-            # A model meets its wrappers before its first step.
-            handle.remove()
+        if torch.compiler.is_compiling():
+            return
+        others = (module for module in _fully_sharded(model) if module not in own)
+        if any(_spans(group, mesh) for module in others for group in _groups(module)):
+            _refuse("FSDP")
+        if torch.is_grad_enabled() and _is_called_by_trainer():
+            _refuse("transformers' Trainer")
 
-    handle = model.register_forward_pre_hook(check, prepend=True)
+    model.register_forward_pre_hook(check, prepend=True)
 
 
 @functools.cache
@@ -50,7 +47,8 @@ def _check_wrapper(wrapper: nn.Module, _name: str, module: nn.Module | None) -> 
     """These take the model as a member before they overwrite each rank's weights with rank 0's."""
     kind = type(wrapper).__name__
     is_wrapper = isinstance(wrapper, DistributedDataParallel) or kind in _OTHERS
-    if is_wrapper and module is not None and (mesh := mesh_of(module)) is not None:
+    parameters = module.parameters() if is_wrapper and module is not None else ()
+    if mesh := next(filter(None, map(_meshes.get, parameters)), None):
         group = vars(wrapper).get("process_group") or dist.group.WORLD
         if _spans(group, mesh):
             _refuse(kind)

@@ -144,6 +144,7 @@ class Encoder:
         stop = self._last_added(closers[0]) if closers else None
         events = {
             "no_template": masker is None,
+            "spelled": chat.is_spelled,
             "no_end_of_turn": masker and not closers,
             "plain_end_of_turn": closers and stop is None,
             "no_prompt": all(map(is_blank, chat.messages[: min(chat.trained, default=None)])),
@@ -153,8 +154,18 @@ class Encoder:
             self._report.count(event, place)
         if stop:
             self._note_stop(self._added[stop])
+        if any("tool_calls" in message for message in chat.messages):
+            self._note_ends_of_calls(texts, closers)
         if self._template:
             self._note_template(self._template, chat)
+
+    def _note_ends_of_calls(self, texts: list[Rendered], closers: list[str]) -> None:
+        """Some templates end a tool call with a token of its own."""
+        for rendered in texts:
+            for start, end in rendered.spans:
+                last = next(reversed(self._special_text.findall(rendered.text, start, end)), None)
+                if last and last not in closers and rendered.text.endswith(last, start, end):
+                    self._note_stop(self._added[last])
 
     def _note_stop(self, id_: int) -> None:
         if id_ not in self._report.stop_ids:

@@ -9,6 +9,7 @@ count only if the text without them equals the real rendering, which is what get
 import json
 import re
 from collections.abc import Container, Iterator
+from functools import cached_property
 from itertools import starmap, takewhile
 from operator import eq
 from typing import Any, NamedTuple
@@ -17,7 +18,7 @@ from shardwise.data.chat.probes import ProbedTemplate
 from shardwise.data.records import BadRow
 from shardwise.data.rows.messages import REASONING_KEYS
 from shardwise.data.rows.tools import with_functions
-from shardwise.data.samples import Chat, Message, Span, Stretch
+from shardwise.data.samples import Chat, Message, Span
 
 # A template that prints content as JSON or Python may escape the marks.
 _MARK = re.compile(r"(?:\ufdd0|\\ufdd0)(\d+)(?:\ufdd1|\\ufdd1)")
@@ -86,28 +87,35 @@ class MarkedChat:
         if self.whole.text != self.text:
             raise BadRow("the sample holds U+FDD0 or U+FDD1, which are not text. Remove them.")
 
-    def locate(self, stretch: Stretch, text: str, within: Span, shift: int = 0) -> Iterator[Span]:
-        """In `text`, which has its message `within` a span, `shift` later than `self.text`."""
-        turn, field, start, stop = stretch
-        value = self.chat.messages[turn][field]
-        own = (
-            n for n, each in enumerate(self.pieces) if each.turn == turn and field in each.fields
-        )
-        size = len(value.rstrip())
-        for place in self.whole.places.get(next(own, -1), [None]):
-            end = 0 if place is None else max(place + shift, 0)
-            shown = text[max(end - size, 0) : end]
-            backwards = zip(reversed(shown), reversed(value[:size]), strict=False)
-            alike = sum(takewhile(bool, starmap(eq, backwards)))
-            # What comes before the part that is printed as it stands must not be printed at all.
-            if any(each_shown(value[start : min(stop, size - alike)], text[slice(*within)])):
-                raise BadRow(
-                    f"cannot tell where the chat template puts the marked part of message "
-                    f"{turn + 1}. Mark the message as a whole."
-                )
-            last = len(value) if text.startswith(value[size:], end) else size
-            if alike and (first := max(start, size - alike)) < min(stop, last):
-                yield end - size + first, end - size + min(stop, last)
+    def locate(self, turn: int, text: str, within: Span, shift: int = 0) -> Iterator[Span]:
+        """A message's stretches in `text`, which has it `within` a span, and `shift` later."""
+        own, region = self._stretches.get(turn, {}), text[slice(*within)]
+        for field, stretches in own.items():
+            value = self.chat.messages[turn][field]
+            numbers = (n for n, x in enumerate(self.pieces) if x.turn == turn and field in x.fields)
+            size = len(value.rstrip())
+            for place in self.whole.places.get(next(numbers, -1), [None]):
+                end = 0 if place is None else max(place + shift, 0)
+                shown = text[max(end - size, 0) : end]
+                backwards = zip(reversed(shown), reversed(value[:size]), strict=False)
+                first = size - sum(takewhile(bool, starmap(eq, backwards)))
+                last = len(value) if text.startswith(value[size:], end) else size
+                for start, stop in stretches:
+                    # What comes before the part that is printed as it stands must not be printed.
+                    if any(each_shown(value[start : min(stop, first)], region)):
+                        raise BadRow(
+                            f"cannot tell where the chat template puts the marked part of message "
+                            f"{turn + 1}. Mark the message as a whole."
+                        )
+                    if first < size and max(start, first) < min(stop, last):
+                        yield end - size + max(start, first), end - size + min(stop, last)
+
+    @cached_property
+    def _stretches(self) -> dict[int, dict[str, list[Span]]]:
+        found: dict[int, dict[str, list[Span]]] = {}
+        for turn, field, start, stop in self.chat.stretches:
+            found.setdefault(turn, {}).setdefault(field, []).append((start, stop))
+        return found
 
 
 def each_shown(content: str, text: str) -> Iterator[bool]:

@@ -56,17 +56,19 @@ class Masker:
             else:
                 _, after = next(reversed(spans.values()), (0, 0))
                 spans[turn] = declared.get(turn) or inferred_span(marked, turn, prompt, after)
+        if apart:
+            # A later prompt shows what the whole leaves out of these, so it must be learned too.
+            lost = (x for n, x in enumerate(marked.pieces) if n not in marked.whole.places)
+            apart = sorted({*apart, *(piece.turn for piece in lost if piece.turn in spans)})
+            spans = {turn: span for turn, span in spans.items() if turn not in apart}
         texts = [_on_its_own(template, kept.through(turn), apart) for turn in apart]
-        prompts = [s for s in kept.stretches if kept.messages[s.turn]["role"] != "assistant"]
+        prompts = sorted({x.turn for x in kept.stretches if x.turn not in kept.trained})
         if spans or prompts or not apart:
             is_rewritten = Omissions(marked, set(apart)).check()
             holes = [
-                hole
-                for each in kept.stretches
-                if each.turn in spans
-                for hole in marked.locate(each, marked.text, spans[each.turn])
+                x for turn, span in spans.items() for x in marked.locate(turn, marked.text, span)
             ]
-            more = [x for each in prompts for x in marked.locate(each, marked.text, (0, len(text)))]
+            more = [x for turn in prompts for x in marked.locate(turn, marked.text, (0, len(text)))]
             events = ["rewritten"] * is_rewritten + ["trained_prompt"] * bool(more)
             texts.append(Rendered(text, [*spans.values(), *more], holes, events))
         return texts
@@ -111,8 +113,7 @@ def _on_its_own(template: ProbedTemplate, chat: Chat, apart: list[int]) -> Rende
         checked = MarkedChat(template, chat._replace(messages=[*before, rest]))
     Omissions(checked, set(apart) - {turn}, has_own_prompt=True).check()
     text, span = prompt + body, (len(prompt), len(prompt) + len(body))
-    own = (each for each in chat.stretches if each.turn == turn)
-    holes = [hole for each in own for hole in marked.locate(each, text, span, len(text) - end)]
+    holes = list(marked.locate(turn, text, span, len(text) - end))
     return Rendered(text, [span], holes, ["apart"])
 
 

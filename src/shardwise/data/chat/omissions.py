@@ -66,7 +66,9 @@ class Omissions:
             if turn in self._elsewhere or self._shows(whole, number):
                 continue
             role = messages[turn]["role"]
-            later = (reply for reply in sorted(self._elsewhere) if reply > turn)
+            later = (
+                reply for reply in sorted(self._elsewhere) if reply > turn and role != "assistant"
+            )
             if any(self._shows(marked.render(messages[:at], prompt=True), number) for at in later):
                 continue
             if role != "assistant" or not self._shows(marked.render(messages[: turn + 1]), number):

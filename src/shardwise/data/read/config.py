@@ -17,7 +17,8 @@ from shardwise.options import MOST_DEPTH
 from shardwise.paths import expanded
 
 # Up to a line's value. Text that is copied from a web page has no-break spaces there.
-_KEY = re.compile(r"(?m)^(?! )[ \xa0-]*([\w-]+[ \xa0]*[:=][ \xa0]*)?")
+# A block of text is matched whole, and left as it is.
+_KEY = re.compile(r"(?m)(\|[-+]?\n( .*\n|\n)*)|^[ \xa0-]*([\w-]+[ \xa0]*[:=][ \xa0]*)?")
 # As in YAML 1.2. In PyYAML's 1.1, 1e-4 is text, 010 is 8 and 1:30 is 90.
 _NUMBER = re.compile(r"[-+]?(\d+(_\d+)*(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 _HINT = "Put text in straight quotes, and a path with backslashes in single quotes."
@@ -33,13 +34,13 @@ def read_config(path: str | Path, *, as_text: Container[str] = ()) -> dict[str, 
     suffix = Path(path.name.lower().removesuffix(".txt")).suffix
     if suffix not in (".toml", ".yaml", ".yml", ".json"):
         raise UsageError(f"{path}: a config file's name must end in .toml, .yaml, .yml or .json.")
-    text, size = _KEY.sub(lambda key: key[0].replace("\xa0", " "), read_text(path)), 0
+    text, size = _KEY.sub(lambda key: key[1] or key[0].replace("\xa0", " "), read_text(path)), 0
 
     def plain(node: Any, is_text: bool, depth: int) -> Any:
         nonlocal size
         value = _opened(node, is_text)
         size += len(value) + 1 if isinstance(value, str) else 1
-        if depth > MOST_DEPTH or size > 2 * MOST_SETTINGS:
+        if depth > MOST_DEPTH or size > MOST_SETTINGS + len(text):
             large = f"its aliases spell out past the limit of {MOST_SETTINGS:,} characters."
             raise BrokenFile(1, TOO_DEEP if depth > MOST_DEPTH else large)
         if not isinstance(value, tuple):
@@ -47,6 +48,8 @@ def read_config(path: str | Path, *, as_text: Container[str] = ()) -> dict[str, 
         values = {}
         for key, item in value:
             typed = str(plain(key, True, depth + 1))
+            if typed == "<<" and isinstance(merged := plain(item, False, depth), dict):
+                return merged | plain(tuple(x for x in value if x[0] is not key), False, depth)
             if (name := typed if depth else fold(typed)) in values:
                 uses = re.finditer(rf"(?<![\w-]){re.escape(typed)}[\"']?\s*[:=]", text)
                 line = text.count("\n", 0, max((use.start() for use in uses), default=0)) + 1

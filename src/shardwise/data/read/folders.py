@@ -12,10 +12,9 @@ from shardwise.paths import expanded
 
 _NOT_DATA = r"(?i)(readme|licen[cs]e|dataset_infos?)(\.\w+)?|(state|dataset_dict)\.json|~\$.*"
 _ARROW_HINT = " Export what save_to_disk wrote with the dataset's to_parquet or to_json."
-# The names by which the Hugging Face Hub tells splits apart. The last in a path counts.
-_HELD_OUT = "test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|held[-_]?out"
-_SPLIT = re.compile(f"(?is)(?:.*/)?[^/]*?(?<![a-z])(?:(train(?:ing)?)|({_HELD_OUT}))(?![a-z])")
-_ONLY_SPLIT = re.compile(rf"(?i)(^|/)({_HELD_OUT})([-_]\d|[./])")
+_SPLIT = re.compile(
+    r"(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|h[eo]ldout)(?:set)?"
+)
 
 
 def find_files(
@@ -61,14 +60,28 @@ def _in_folder(
     if not names:
         hint = _ARROW_HINT * any(file.suffix == ".arrow" for file in left)
         raise UsageError(f"{folder} holds no data file ({', '.join(TYPES)}).{hint}")
-    splits = {file: split for file, name in names.items() if (split := _SPLIT.match(name))}
-    # With no training file beside it, a name such as dev-notes.txt says nothing.
-    has_train = any(split[1] for split in splits.values())
-    tests = {f for f, x in splits.items() if x[2] and (has_train or _ONLY_SPLIT.search(names[f]))}
-    others = {
-        file for file in names if (file in tests) != is_held_out and 0 < len(tests) < len(names)
-    }
+    tests = _held_out(names)
+    others = {x for x in names if (x in tests) != is_held_out and 0 < len(tests) < len(names)}
     return {file: "of another split" * (file in others) for file in names}
+
+
+def _held_out(names: dict[Path, str]) -> set[Path]:
+    """By a folder that is named for a split, or else by the last or first word of a file's name."""
+    trained, tests, has_train = set(), {}, False
+    for file, name in names.items():
+        bare = re.sub(r"\.(jsonl?|csv|tsv|txt|parquet)\b.*|\d+-of-.*", "", name.lower())
+        *folders, words = (re.findall("[a-z]+", part) for part in bare.split("/"))
+        sure = [x[0] for x in reversed(folders) if len(x) == 1 and _SPLIT.fullmatch(x[0])]
+        split = next(filter(None, map(_SPLIT.fullmatch, sure + words[-1:] + words[:1])), None)
+        rest = () if sure else tuple(x for x in words if not split or x != split[0])
+        has_train |= bool(split and split[1])
+        if split and not split[1]:
+            tests[file] = rest
+        else:
+            trained.add(rest)
+    # In the name of a plain text, such as dev-notes.txt, the word may be only a word.
+    is_rows = {file: has_train and type_by_name(file.name) != "text" for file in tests}
+    return {file for file, rest in tests.items() if not rest or rest in trained or is_rows[file]}
 
 
 def _visible_files(folder: Path, visits: dict[Path, int]) -> Iterator[Path]:

@@ -27,6 +27,7 @@ class _Header(NamedTuple):
     names: list[str]
     delimiter: str
     padded: bool  # typed with a space after each delimiter
+    quotes: bool = False
 
 
 def read_table(text: TextIO, options: DataOptions) -> Iterator[Record]:
@@ -35,6 +36,11 @@ def read_table(text: TextIO, options: DataOptions) -> Iterator[Record]:
     limit = options.max_record_chars
     if (header := _find_header(_lines(text, limit), options)) is None:
         return
+    text.seek(0)
+    # Doubled quotes, or lines that are no rows, show that the file's writer quotes its cells.
+    head = [line for line in text.read(1 << 20).split("\n")[header.line : -1] if line.strip()]
+    quotes = any('""' in line or line.count("\t") != len(header.names) - 1 for line in head)
+    header = header._replace(quotes=quotes)
     text.seek(0)
     names, named = header.names, max(at for at, name in enumerate(header.names) if name) + 1
     for place, cells, event in _records(
@@ -72,7 +78,7 @@ def _records(lines: Lines, header: _Header, limit: int) -> Iterator[Record]:
     """Each record's cells, which are none if its quotes are broken."""
     ahead, taken = list(islice(lines, 1)), list[tuple[int, str]]()
     if header.delimiter == "|" and ahead and _MARKDOWN_RULE.fullmatch(ahead[0][1]):
-        for number, line in lines:
+        for number, line in (each for each in lines if each[1] != ahead[0][1]):
             parts = re.split(r"(?<!\\)\|", line)
             yield Record(f"line {number}", [part.strip().replace(r"\|", "|") for part in parts])
         return
@@ -109,8 +115,8 @@ def _are_quotes_text(lines: list[str], cells: list[str], header: _Header) -> boo
     are_rows = all(line.count("\t") == tabs for line in rows)
     if len(cells) <= tabs:
         return are_rows or len(lines) == 1
-    # Both readings fit. Doubled quotes, or a tab that only indents, show a cell of several lines.
-    is_cell = any('""' in line or line[0] == "\t" != rows[0][0] for line in rows)
+    # Both readings fit. An indented line is rather part of a cell.
+    is_cell = header.quotes or any(line[0].isspace() and line[0] != rows[0][0] for line in rows)
     return len(rows) > 1 and are_rows and not is_cell
 
 

@@ -20,12 +20,13 @@ DETAILS = {
     "content": ("train_detail", "training_detail"),
     "reasoning": ("reasoning_train_detail", "reasoning_training_detail"),
 }
+_UNCLEAR_LABELS = ("rejected", "bad", "undesirable")
 MARK_KEYS = {*_WITH_LOSS, *DETAILS["content"], *DETAILS["reasoning"]}
 
 
 def mark_of(fields: dict[str, Any], what: str, *, is_reply: bool = True) -> bool | None:
     """Whether a message or a part carries loss. None if it does not say."""
-    found = []
+    found = [fields["label"]] if is_reply and isinstance(fields.get("label"), bool) else []
     for key in sorted(fields.keys() & _WITH_LOSS):
         if is_absent(fields[key]) or not (is_reply or key in _FOR_ANY_ROLE):
             continue
@@ -68,13 +69,15 @@ def is_example(row: dict[str, Any], found: columns.Columns, is_named_text: bool)
         if is_absent(value) or value in ([], {}, "[]"):
             continue
         number = as_number(value)
+        if name == "label" and (not is_chat or _is_the_answer(value, row, found)):
+            continue  # It is the row's class.
         if name in columns.VERDICTS:
-            # Beside plain text, a label is its class.
-            if number is False and (is_chat or name != "label"):
+            if number is (name == "masked"):
                 return False
-            if number == 0 and (is_chat or name != "label"):
-                raise _refusal(name, "is 0, which may be a class or mark a bad example")
-        elif name in columns.WEIGHTS and is_chat and number not in (None, 1):
+            is_unclear = number in (0, -1) or str(value).lower() in _UNCLEAR_LABELS
+            if is_unclear and name not in ("loss", "masked"):
+                raise _refusal(name, f"is {brief(value)}, which may be a class or a bad example")
+        elif name in columns.WEIGHTS and (number == 0 or (is_chat and number not in (None, 1))):
             if number == 0:
                 return False
             raise _refusal(name, f"is {brief(value)}, but a row's weight must be 0 or 1")
@@ -85,6 +88,11 @@ def is_example(row: dict[str, Any], found: columns.Columns, is_named_text: bool)
         elif name in columns.MASKS:
             raise _refusal(name, "may say which tokens carry loss, which cannot be obeyed")
     return True
+
+
+def _is_the_answer(label: Any, row: dict[str, Any], found: columns.Columns) -> bool:
+    answer = row.get(found.used.get("completion", ""))
+    return isinstance(answer, str | int) and str(answer).strip().lower() == str(label).lower()
 
 
 def _is_chosen(row: dict[str, Any], found: columns.Columns) -> bool:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwise.data.columns import MEDIA
 from shardwise.data.records import BadRow, brief, fold, without_nulls
-from shardwise.data.rows.marks import detailed_spans, mark_of
+from shardwise.data.rows.marks import MARK_KEYS, detailed_spans, mark_of
 from shardwise.data.rows.tools import read_calls
 from shardwise.data.rows.values import as_list, as_text, fold_keys, is_absent
 from shardwise.data.samples import Message, Span
@@ -47,7 +47,10 @@ def read_turns(value: Any, what: str) -> list[Turn]:
         turn = read_turn(fields, f"message {number}")
         # ms-swift gives each of a reply's calls a message of its own.
         is_call = fold(str(fields.get("role") or fields.get("from"))) == "tool_call"
-        if is_call and turns and turns[-1].message["role"] == "assistant":
+        if is_call and "tool_calls" not in turn.message:
+            raise BadRow(f"message {number} has the role 'tool_call', but holds no call.")
+        has_more = any(map(turn.message.get, REASONING_KEYS))
+        if is_call and not has_more and turns and turns[-1].message["role"] == "assistant":
             if turns[-1].is_trained != turn.is_trained:
                 raise BadRow(f"message {number} is a call of the reply before, with another mark.")
             calls = [*turns[-1].message.get("tool_calls", ()), *turn.message.pop("tool_calls")]
@@ -98,6 +101,11 @@ def _parts(value: Any, field: str, what: str, role: str) -> list[_Part]:
             continue
         fields = fold_keys(part, what)
         kind = fold(str(fields.get("type") or "text"))
+        # With no type, an object may as well be data, of which one value is not the whole.
+        given = {key for key, item in fields.items() if item is not None} - MARK_KEYS
+        is_whole = len(given) == 1 and (part is not value or field != "content")
+        if not fields.get("type") and not is_whole:
+            raise BadRow(f"expected {what} to be text, but found {brief(value)}.")
         if kind not in _PART_FIELDS:
             raise BadRow(
                 f"{what} has a part of type {brief(kind)}, but only text can be trained on."

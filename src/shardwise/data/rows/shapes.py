@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwise.data.columns import COMPLETIONS, Columns, find_columns
 from shardwise.data.options import DataOptions
+from shardwise.data.read.json_file import parse_json
 from shardwise.data.records import BadRow, brief, without_nulls
 from shardwise.data.rows.marks import is_example
 from shardwise.data.rows.messages import Turn, read_turn, read_turns
@@ -18,7 +19,7 @@ _OPENS_LIKE_MESSAGES = re.compile(
 _SPEAKER = re.compile(
     r"""(?i)['"](role|from)['"]\s*:\s*['"](system|developer|user|human|assistant|gpt|model|tool)"""
 )
-_WORDS = re.compile(r"""(?i)['"](content|value|tool_calls)['"]\s*:""")
+_WORDS = re.compile(r"""(?i)['"](content|value|tool_calls|parts)['"]\s*:""")
 
 
 def read_sample(value: Any, options: DataOptions) -> tuple[Text | Chat | None, Columns]:
@@ -72,7 +73,8 @@ def _chat(cells: dict[str, Any], columns: Columns) -> Chat:
     )
     messages = [without_foreign_nulls(turn.message, variables.get("tools") or []) for turn in turns]
     is_pair = columns.shape == "prompt and completion" and len(messages) == 2
-    return Chat(messages, trained, variables, is_pair, stretches)
+    is_spelled = any(_spells_messages(cells.get(part)) for part in ("prompt", "completion"))
+    return Chat(messages, trained, variables, is_pair, stretches, is_spelled)
 
 
 def _check_nothing_is_beside(chat: Chat, row: dict[str, Any], columns: Columns) -> None:
@@ -89,9 +91,17 @@ def _check_nothing_is_beside(chat: Chat, row: dict[str, Any], columns: Columns) 
 
 
 def _spells_messages(cell: Any) -> bool:
-    if not isinstance(cell, str) or not _OPENS_LIKE_MESSAGES.match(cell):
+    if not isinstance(cell, str):
         return False
-    return bool(_SPEAKER.search(cell) and _WORDS.search(cell)) and cell.rstrip()[-1] in "]})"
+    if cell.startswith(('"[', '"{')):  # encoded twice
+        return _spells_messages(cell[1:-1].replace('\\"', '"').replace("\\n", "\n"))
+    if not (_OPENS_LIKE_MESSAGES.match(cell) and _SPEAKER.search(cell) and _WORDS.search(cell)):
+        return False
+    try:
+        parse_json(cell)
+    except BadRow as fault:
+        return "Extra data" not in str(fault)  # Words follow, so it is a quotation.
+    return True
 
 
 def _single(cells: dict[str, Any], columns: Columns, part: str) -> Any:
@@ -127,7 +137,7 @@ def _turns(cells: dict[str, Any], columns: Columns, part: str, role: str) -> lis
     value, what = cells[part], repr(columns.used[part])
     is_spelled = _spells_messages(value)
     if is_spelled or isinstance(value, dict):
-        fields = value = unpacked(value, what)
+        fields = value = unpacked(unpacked(value, what), what)
         if isinstance(fields, dict):
             value = fields.get("messages") or fields.get("conversations") or [fields]
     first = value[0] if isinstance(value, list) and value else None

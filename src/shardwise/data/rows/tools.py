@@ -8,7 +8,8 @@ from shardwise.data.records import BadRow, brief, without_nulls
 from shardwise.data.rows.values import as_list, fold_keys, unpacked
 from shardwise.data.samples import Message
 
-_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+_ARGUMENT_KEYS = ("arguments", "parameters", "args", "input", "params")
+_MAY_BE_NULL = ("default", "const")
 _SCHEMA_KEYS = {"input_schema": "parameters", "inputSchema": "parameters"}
 
 
@@ -16,10 +17,11 @@ def read_tools(value: Any) -> list[Any]:
     given = unpacked(value, "'tools'")
     items = [given] if isinstance(given, dict) else as_list(given, "'tools'")
     tools = [unpacked(item, "each of 'tools'") for item in items if item is not None]
-    # A schema may mean its null default, unless other nulls show that Arrow put it there.
-    if without_nulls(tools, but=("default", "const")) != tools:
-        tools = without_nulls(tools)
-    return list(map(_read_tool, tools))
+    # A schema may mean its null default, unless other nulls in one show that Arrow put it there.
+    functions = (tool.get("function") or tool for tool in tools if isinstance(tool, dict))
+    schemas = [function.get("parameters") for function in functions if isinstance(function, dict)]
+    is_from_arrow = without_nulls(schemas, but=_MAY_BE_NULL) != schemas
+    return list(map(_read_tool, without_nulls(tools, but=() if is_from_arrow else _MAY_BE_NULL)))
 
 
 def _read_tool(tool: Any) -> Any:
@@ -55,6 +57,8 @@ def _read_call(value: Any, what: str) -> dict[str, Any]:
     if not isinstance(function.get("name"), str):
         raise BadRow(f"expected {what} to have a 'name', but found {brief(value)}.")
     key = next((key for key in _ARGUMENT_KEYS if key in function), "arguments")
+    if key not in function and (others := function.keys() - {"name", "id", "call_id", "index"}):
+        raise BadRow(f"expected {what} to have 'arguments', but found {brief(min(others))}.")
     # OpenAI stores arguments as a string of JSON, and some exports encode that once more.
     arguments = unpacked(function.get(key), f"the arguments of {what}")
     with contextlib.suppress(BadRow):
@@ -83,7 +87,8 @@ def without_foreign_nulls(message: Message, tools: list[dict[str, Any]]) -> Mess
         schema = next((f.get("parameters") for f in own if f["name"] == function["name"]), None)
         if not isinstance(schema, dict) or not isinstance(function["arguments"], dict):
             return function
-        known, given = schema.get("properties") or (), function["arguments"].items()
+        known, given = schema.get("properties"), function["arguments"].items()
+        known = known if isinstance(known, dict) else {}
         return function | {"arguments": {k: v for k, v in given if v is not None or k in known}}
 
     return with_functions(message, changed)

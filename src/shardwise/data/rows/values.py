@@ -7,7 +7,9 @@ from typing import Any
 from shardwise.data.read.json_file import parse_json
 from shardwise.data.records import BadRow, Spelled, as_object, brief, fold
 
-_TRUTHS = {"true": True, "false": False, "yes": True, "no": False}
+_TRUTHS = {"true": True, "false": False}
+# Python's parser takes about 10 kB for each.
+_MOST_PYTHON_OBJECTS = 20_000
 
 
 def is_absent(value: Any) -> bool:
@@ -54,6 +56,11 @@ def unpacked(value: Any, what: str) -> Any:
     try:
         return parse_json(value)
     except BadRow as fault:
+        if value.count("{") > _MOST_PYTHON_OBJECTS:
+            raise BadRow(
+                f"{what} is {fault} As Python, it is past the limit of {_MOST_PYTHON_OBJECTS:,} "
+                "objects."
+            ) from None
         try:
             return ast.literal_eval(value.strip())
         except (ValueError, SyntaxError, TypeError, MemoryError, RecursionError):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.native.training import MANIFEST
 from shardwise.errors import UsageError
 from shardwise.locks import locked
 from shardwise.train.job.metrics import are_own_metrics
@@ -16,7 +17,6 @@ from shardwise.train.job.metrics import are_own_metrics
 _STEP = re.compile(r"step-(\d{8,})")
 # A checkpoint has such a name while it is being written or removed, and no reader sees it.
 _INCOMPLETE = ".{}.partial"
-_OF_A_CHECKPOINT = re.compile(r"manifest\.json|assets|rank-\d+\.safetensors")
 
 
 class RunFolder:
@@ -42,12 +42,7 @@ class RunFolder:
 
     def prune(self, keep: int) -> None:
         for path in map(self.checkpoint, self.saved_steps()[keep:]):
-            for other in [
-                each for each in path.iterdir() if not _OF_A_CHECKPOINT.fullmatch(each.name)
-            ]:
-                kept = path.with_name(f"{path.name}.kept")
-                kept.mkdir(exist_ok=True)
-                other.rename(kept / other.name)
+            _keep_others_files(path)
             path.rename(path.with_name(_INCOMPLETE.format(path.name)))
         self.remove_incomplete()
 
@@ -115,3 +110,15 @@ def _is_own_record(path: Path) -> bool:
     """A crash may leave it empty."""
     text = path.read_bytes().strip(b"\0")
     return not text or bool(re.fullmatch(rb'\{"step": \d+, "export_dtype": "\w+"\}\s*', text))
+
+
+def _keep_others_files(checkpoint: Path) -> None:
+    """Moves all that its manifest does not list to a folder beside it."""
+    own: set[str] = set()
+    with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+        own = {MANIFEST, *json.loads((checkpoint / MANIFEST).read_bytes())["files"]}
+    for path in [path for path in checkpoint.rglob("*") if not path.is_dir()]:
+        if (name := path.relative_to(checkpoint).as_posix()) not in own:
+            kept = checkpoint.with_name(f"{checkpoint.name}.kept") / name
+            kept.parent.mkdir(parents=True, exist_ok=True)
+            path.rename(kept)

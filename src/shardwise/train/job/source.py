@@ -18,11 +18,14 @@ from shardwise.checkpoint.engine.files import METADATA_LIMIT, Extent
 from shardwise.checkpoint.hf.folder import CONFIG, recognizes
 from shardwise.checkpoint.settings import read_json
 from shardwise.data import byte_tokenizer, load_tokenizer
+from shardwise.data.read.files import type_by_name
 from shardwise.errors import UsageError
 from shardwise.layout import Part
 from shardwise.model.configs import make_config
 from shardwise.model.structure import aliases
 from shardwise.paths import expanded
+from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.metrics import are_own_metrics
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -30,9 +33,9 @@ if TYPE_CHECKING:
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A folder with any of these was meant to hold weights, so a fault in them must not mean "fresh".
 _LIKE_WEIGHTS = re.compile(
-    r"(?i).*\.(safetensors|bin|pt|pth|gguf|ggml|nemo|ckpt|h5|msgpack|onnx|npz|distcp|pkl|ot|tflite"
-    r"|keras|pdparams|index\.json|tar|tgz|zip|7z)(\W.*)?|.*\.(incomplete|part|crdownload|aria2)"
-    r"|iter_\d+|adapter_config\.json"
+    r"(?i).*\.(safetensors.*|(bin|pt[he]?|gg(uf|ml)|nemo|ckpt|h5|msgpack|onnx|np[yz]|distcp|pkl"
+    r"|tflite|keras|index\.json|tar|tgz|zip|7z|rar|incomplete|part|crdownload|aria2)(\W.*)?)"
+    r"|(model|weights)\.(?!json|ya?ml|txt|md|py|png)\w+|iter_\d+|adapter_config\.json"
 )
 _DOWNLOADS = ".cache/huggingface/download"
 _OF_NO_EFFECT = ("transformers_version", "_name_or_path", "dtype", "torch_dtype", "use_cache")
@@ -137,18 +140,23 @@ def _config_alone(path: Path, out: Path) -> Path | None:
     return path / CONFIG if is_alone else None
 
 
-def _like_weights(folder: Path, out: Path | None) -> Iterator[Path]:
-    """In the folder and those directly in it. A run's own folder may lie there too."""
-    inner = (path for path in sorted(folder.glob("[!.]*/")) if not out or not _is_run(path, out))
-    for path in (*sorted(folder.iterdir()), *(x for each in inner for x in sorted(each.glob("*")))):
-        is_large = not path.suffix and path.is_file() and path.stat().st_size > METADATA_LIMIT
+def _like_weights(folder: Path, out: Path | None, depth: int = 3) -> Iterator[Path]:
+    """In the folder or a few levels below it, but for the folders of runs."""
+    for path in sorted(folder.glob("[!.]*")):
+        if out and path.is_dir() and _holds_run(path, out):
+            continue
+        is_data = type_by_name(path.name) is not None
+        is_large = not is_data and path.is_file() and path.stat().st_size > METADATA_LIMIT
         if _LIKE_WEIGHTS.fullmatch(path.name) or is_large:
             yield path
+        elif depth and path.is_dir():
+            yield from _like_weights(path, out, depth - 1)
     yield from (folder / _DOWNLOADS).glob("*.incomplete")
 
 
-def _is_run(path: Path, out: Path) -> bool:
-    return out.resolve() in (path.resolve(), path.resolve().parent)
+def _holds_run(path: Path, out: Path) -> bool:
+    metrics = RunFolder(path).metrics
+    return path.resolve() == out.resolve() or (metrics.is_file() and are_own_metrics(metrics))
 
 
 def _fingerprint(config: Mapping[str, Any], stored: StoredModel | None) -> str:

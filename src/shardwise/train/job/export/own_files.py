@@ -24,7 +24,7 @@ class OwnFiles:
         self.is_recorded = self._path.exists()
         self._sums: dict[str, list[int]] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
-            self._sums = dict(json.loads(self._path.read_bytes()))
+            self._sums = {k: list(v) for k, v in dict(json.loads(self._path.read_bytes())).items()}
 
     def adopt(self, paths: list[Path]) -> None:
         """For what a run wrote before runs kept this record."""

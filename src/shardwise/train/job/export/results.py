@@ -1,6 +1,8 @@
 """What a finished run leaves beside its checkpoints. One process does it, in bounded memory."""
 
 import importlib.util
+import json
+import re
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -37,10 +39,21 @@ def adopt_earlier_results(folder: RunFolder) -> None:
     exported = [
         path
         for path in (*folder.model.glob("*"), *folder.adapter.glob("*"))
-        if WEIGHTS.fullmatch(path.name) or path.name in (CONFIG, *ADAPTER_FILES)
+        if WEIGHTS.fullmatch(path.name) or _is_own_config(path, folder)
     ]
     with writing("its record", folder.root):
         own.adopt(exported * folder.finished.exists() + [folder.picture] * folder.metrics.exists())
+
+
+def _is_own_config(path: Path, folder: RunFolder) -> bool:
+    """An export changes only the dtype of its checkpoint's configuration."""
+    if path != folder.model / CONFIG or not (steps := folder.saved_steps()):
+        return False
+    files = (path, folder.checkpoint(steps[0]) / "assets" / CONFIG)
+    ours, saved = (
+        re.sub(rb'dtype": "\w+', b"", x.read_bytes()) if x.exists() else None for x in files
+    )
+    return ours == saved
 
 
 def is_exported(run: Run) -> bool:
@@ -53,7 +66,10 @@ def is_exported(run: Run) -> bool:
     if not folder.has_finished(_record(run)) or not all(map(Path.exists, [*files, *needed])):
         return False
     changed = [path for path in files if not own.is_unchanged(path)]
-    if any(WEIGHTS.fullmatch(path.name) for path in changed):
+    if any(WEIGHTS.fullmatch(path.name) or not path.read_bytes().strip(b"\0") for path in changed):
+        return False
+    # The adapter names its base by a path, which no longer holds if the folder has moved.
+    if needs_own_base(run) and json.dumps(str(folder.base)) not in needed[1].read_text():
         return False
     try:
         open_model(folder.model)
