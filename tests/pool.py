@@ -151,6 +151,7 @@ def _serve(rank, pipe, stack_file, path):
                 if dist.is_initialized():
                     dist.destroy_process_group()
                 dist.init_process_group("gloo", f"file://{store}", rank=rank, world_size=world_size)
+                dist.barrier()  # A job may close the group while a peer is still connecting.
                 joined = store
             function, args, kwargs = pickle.loads(job)
             torch.manual_seed(0)
