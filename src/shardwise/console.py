@@ -57,7 +57,8 @@ def progress(stream: TextIO, *, first: float, every: float) -> Iterator[Show]:
     """A live bar on a terminal. A log gets a line after `first` seconds, and then now and then."""
     outlet, due = _Outlet(stream), time.monotonic() + first
     columns = bars.BarColumn(bar_width=20), bars.TextColumn("{task.description}", markup=False)
-    bar = bars.Progress(*columns, console=Console(file=cast(TextIO, outlet)), transient=True)
+    console = Console(file=cast(TextIO, outlet), highlight=False)
+    bar = bars.Progress(*columns, console=console, transient=True)
     task, is_live = bar.add_task("", total=None), outlet.isatty()
 
     def show(done: int, total: int, text: str, *, now: bool = False) -> None:
@@ -65,7 +66,7 @@ def progress(stream: TextIO, *, first: float, every: float) -> Iterator[Show]:
         bar.update(task, completed=done, total=total, description=text)
         if now or (not is_live and time.monotonic() >= due):
             due = time.monotonic() + every
-            (bar.console.out if is_live else outlet.write)(text + "\n" * (not is_live))
+            console.out(text)
 
     with bar if is_live else contextlib.nullcontext():
         yield show
