@@ -50,6 +50,8 @@ def test_ranges_of_characters_include_their_ends(load, key):
     ranges = [between(0, 1, True), between(2, 3, False), between(5, 99, True)]
     reply = {"content": "abcdefg", key: ranges}
     assert trained(load([chat("q", reply)])) == ["ab", "fg<|end|>"]
+    overlapping = reply | {key: [between(1, 5, False), between(0, 6, True)]}
+    assert trained(load([chat("q", overlapping)])) == ["a", "g<|end|>"]
     off = reply | {key: [between(0, 6, False)]}
     assert trained(load([chat("q", off, "q", reply | {"train": False}, "q", "z")])) == ["z<|end|>"]
     for wrong in (between(9, 12, True), between(3, 2, True), {"begin_offset": 0}):
@@ -65,6 +67,12 @@ def test_a_token_that_takes_a_space_from_its_neighbour_goes_with_its_word(load, 
     row = chat("no", reply, "no", reply, system="no")
     found = "|".join(trained(load([row], tokenizer=tokenizer), tokenizer))
     assert (found.count("yes| the"), found.count("no")) == (2, 0)
+
+
+def test_white_space_that_a_token_shares_with_a_trained_part_is_trained(load):
+    tokenizer = merging_tokenizer(TEMPLATES["chatml"], metaspace=True)
+    reply = {"content": [part("yes\n"), part("\nno", train=False)]}
+    assert trained(load([chat("q", reply)], tokenizer=tokenizer), tokenizer)[0] == "yes\n\n"
 
 
 def test_marks_in_reasoning(load):

@@ -96,6 +96,14 @@ def test_the_rows_of_a_templates_new_token_train_on_any_layout(shop, family, lay
     assert_adapter_is_the_model(out)
 
 
+def test_an_eos_that_the_template_prints_stays(shop, tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps(chat("ab", "c")))
+    options = {"data": (str(tmp_path / "a.jsonl"),), "chat_template": "{{ eos_token }}" + TEMPLATE}
+    out = shop.train(shop.model("llama"), steps=1, **options) / "model"
+    assert AutoTokenizer.from_pretrained(out).eos_token == "<|end|>"
+    assert GenerationConfig.from_pretrained(out).eos_token_id[0] == TOOL
+
+
 def test_new_rows_in_bf16(shop):
     out = shop.train(shop.model(DENSE), dtype="bf16", dp=2, pp=2, **NEW_END)
     assert_same_trajectory(out, shop.baseline(shop.model(DENSE), **NEW_END), rel=5e-2)
@@ -135,7 +143,10 @@ def test_an_adapter_has_a_base_that_peft_opens(shop, tmp_path, source):
         convert_checkpoint(shop.model("qwen3"), model, to="megatron")
     out = shop.train(str(model), **NEW_END)
     assert_adapter_is_the_model(out)
-    assert AutoTokenizer.from_pretrained(out / "adapter").chat_template == TEMPLATE
+    ours, merged = (AutoTokenizer.from_pretrained(out / place) for place in ("adapter", "model"))
+    assert ours.chat_template == TEMPLATE
+    # Qwen's class, which only a config.json brings in, joins an accent to its letter.
+    assert ours.encode("e\u0301") == merged.encode("e\u0301")
 
 
 def test_the_sources_files_change_only_where_they_must(shop, tmp_path):

@@ -145,3 +145,12 @@ def test_less_data_than_a_batch_is_warned_of(shop, tmp_path, capfd):
     for batch in (8, 3):
         shop.train(shop.model(DENSE), batch=batch, **options)
         assert ("3 rows, less than one --batch" in capfd.readouterr().err) == (batch == 8)
+
+
+def test_eval_data_inside_the_data_folder_is_not_trained_on(shop, tmp_path):
+    _, held_out = (
+        str(shutil.copy(file, tmp_path / name))
+        for file, name in ((shop.data, "a.jsonl"), (shop.held_out, "b.jsonl"))
+    )
+    out = shop.train(shop.model(DENSE), data=(str(tmp_path),), eval_data=(held_out,), steps=2)
+    assert column(out, "loss") == column(shop.baseline(shop.model(DENSE), steps=2), "loss")
