@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import contextlib
 import json
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
-from operator import itemgetter
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.data.chat.masks import Masker, Rendered
+from shardwise.data.chat.offsets import trained_tokens
 from shardwise.data.chat.probes import any_of
+from shardwise.data.chat.stops import Stops
 from shardwise.data.chat.template import Template
 from shardwise.data.chat.tokenizer import find_template
 from shardwise.data.options import DataOptions
@@ -68,8 +66,8 @@ class Encoder:
         self._template = Template(tokenizer, source, options) if source else None
         self._masker = Masker(self._template, self._chars_in_row) if self._template else None
         self._special_tokens = tokenizer.special_tokens_map
-        self._added = {token.content: id_ for id_, token in tokenizer.added_tokens_decoder.items()}
-        self._any_added = any_of(list(self._added))
+        self._added_ids = sorted(tokenizer.added_tokens_decoder)
+        self._stops = Stops(tokenizer, self._masker, report.stop_ids)
         self._pending: list[_Pending] = []
         self._pending_chars = 0
         self.has_rendered = False
@@ -112,7 +110,7 @@ class Encoder:
                     yield from self._split(self._document(item, next(of_texts)), item)
                 else:
                     yield from self._cut(self._document(item, next(of_chats)), item)
-        self._report.added_ids = sorted(x for x in self._added.values() if self._is_seen[x])
+        self._report.added_ids = [id_ for id_ in self._added_ids if self._is_seen[id_]]
 
     def _add_text(self, block: Text, place: str) -> None:
         # Only a long run of white space makes a block this large.
@@ -141,38 +139,21 @@ class Encoder:
             _check_unicode(rendered.text)
         for rendered in texts:
             self._queue_chat(rendered, place, is_bare=masker is None)
-        stop = self._last_added(closers[0]) if closers else None
+        is_plain = closers and not self._stops.add_end_of_turn(closers[0])
         events = {
             "no_template": masker is None,
             "spelled": chat.is_spelled,
             "no_end_of_turn": masker and not closers,
-            "plain_end_of_turn": closers and stop is None,
+            "plain_end_of_turn": is_plain,
             "no_prompt": all(map(is_blank, chat.messages[: min(chat.trained, default=None)])),
             "special_text": any(self._special_text.search(m["content"]) for m in chat.messages),
         }
         for event in {*filter(events.get, events), *(x for each in texts for x in each.events)}:
             self._report.count(event, place)
-        if stop:
-            self._note_stop(self._added[stop])
-        if any("tool_calls" in message for message in chat.messages):
-            self._note_ends_of_calls(texts, closers)
+        for rendered in texts if any("tool_calls" in each for each in chat.messages) else ():
+            self._stops.add_ends_of_calls(rendered, closers)
         if self._template:
             self._note_template(self._template, chat)
-
-    def _note_ends_of_calls(self, texts: list[Rendered], closers: list[str]) -> None:
-        """Some templates end a tool call with a token of its own."""
-        for rendered in texts:
-            for start, end in rendered.spans:
-                last = next(reversed(self._special_text.findall(rendered.text, start, end)), None)
-                if last and last not in closers and rendered.text.endswith(last, start, end):
-                    self._note_stop(self._added[last])
-
-    def _note_stop(self, id_: int) -> None:
-        if id_ not in self._report.stop_ids:
-            self._report.stop_ids.append(id_)
-
-    def _last_added(self, closer: str) -> str | None:
-        return next(reversed(self._any_added.findall(closer)), None)
 
     def _note_template(self, template: Template, chat: Chat) -> None:
         fields = {key for message in chat.messages for key in message} - _USUAL_FIELDS
@@ -208,17 +189,6 @@ class Encoder:
         beyond = encoding.token_to_chars(self._seq_len + 1)
         return beyond[1] if beyond else len(text)
 
-    def _ending(self, text: str) -> int | None:
-        return next((self._added[x] for x in self._endings if text.rstrip().endswith(x)), None)
-
-    @cached_property
-    def _endings(self) -> tuple[str, ...]:
-        """The tokens that end a text as well as an EOS does."""
-        closers = [self._special_tokens.get("eos_token", "")]
-        with contextlib.suppress(UsageError):
-            closers += self._masker.template_for(None).end_of_turn if self._masker else []
-        return tuple(filter(None, map(self._last_added, closers)))
-
     def _queue(self, item: _Pending) -> None:
         _check_unicode(item.text)
         self._pending.append(item)
@@ -229,23 +199,17 @@ class Encoder:
         ids: list[int] = encoding.ids
         has_start = ids[: len(self._start_ids)] == self._start_ids
         start = self._start_ids if item.add_start and not has_start else []
-        ending = self._ending(item.text) if item.add_end else None
+        ending = self._stops.ending_of(item.text) if item.add_end else None
         has_end = ending is not None or self._eos in (None, *ids[-1:])
         end = [self._eos] if item.add_end and not has_end else []
         document = np.array(start + ids + end, dtype=np.int32)
         self._is_seen[document] = True
-        if item.add_end and (stop := self._eos if ending is None else ending) is not None:
-            self._note_stop(stop)
+        if item.add_end:
+            self._stops.add(self._eos if ending is None else ending)
         trained = np.ones(len(document), dtype=np.bool_)
         if item.spans is not None:
-            trained[: len(start) + len(ids)] = False
-            offsets = encoding.offsets
-            for span in item.spans:
-                first, last = _tokens_in(span, offsets, item.text)
-                trained[len(start) + first : len(start) + last] = True
-            for hole in item.holes:
-                first, last = _tokens_of_hole(hole, offsets, item.text)
-                trained[len(start) + first : len(start) + last] = False
+            own = trained_tokens(item.text, encoding.offsets, item.spans, item.holes)
+            trained[: len(start)], trained[len(start) : len(start) + len(ids)] = False, own
         # The template printed a BOS, and the sample began with one too.
         doubled = int(len(document) > 2 and document[0] == document[1] == self._bos)
         return Document(document[doubled:], trained[doubled:])
@@ -322,28 +286,3 @@ def _check_unicode(text: str) -> None:
             f"the text holds {text[error.start]!a}, which is half of a character, as is left when "
             "an emoji is cut in two. Remove it."
         ) from None
-
-
-def _tokens_in(span: Span, offsets: list[Span], text: str) -> Span:
-    """The range of the tokens that overlap a span of characters."""
-    start, end = span
-    first = bisect_right(offsets, start, key=itemgetter(1))
-    last = bisect_left(offsets, end, key=itemgetter(0))
-    if first < last:
-        # A header's token may swallow the white space after it. It is still the header's.
-        left, right = offsets[first]
-        if text[left:start].strip() and not text[start:right].strip():
-            first += 1
-    return first, last
-
-
-def _tokens_of_hole(hole: Span, offsets: list[Span], text: str) -> Span:
-    """Those that overlap it, but for a token that takes only white space from it."""
-    start, end = hole
-    first = bisect_right(offsets, start, key=itemgetter(1))
-    last = bisect_left(offsets, end, key=itemgetter(0))
-    if first < last and offsets[first][0] < start and not text[start : offsets[first][1]].strip():
-        first += 1
-    if first < last and offsets[last - 1][1] > end and not text[offsets[last - 1][0] : end].strip():
-        last -= 1
-    return first, last

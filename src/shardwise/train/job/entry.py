@@ -113,12 +113,9 @@ def _begin(run: Run) -> bool:
     if state and state["step"] == run.steps and is_exported(run):
         say(f"This run is finished: its {run.steps} steps are done, and {folder.model} holds it.")
         return False
+    frozen = run.source.weights if run.spec.lora else None
     for path in (folder.model, folder.adapter, *[folder.base] * needs_own_base(run)):
-        if (
-            run.spec.lora
-            and run.source.weights
-            and run.source.weights.is_relative_to(path.resolve())
-        ):
+        if frozen and frozen.is_relative_to(path.resolve()):
             raise UsageError(
                 f"--model lies in {path}, where this run exports to. Choose another --out."
             )
