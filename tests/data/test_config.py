@@ -38,6 +38,7 @@ def test_yaml_numbers(tmp_path):
         ("a.yaml", "lr = 1", "line 1: expected options"),
         ("a.yaml", "a: !!python/name:os.getcwd", "line 1: not valid YAML"),
         ("a.yaml", "a: 1\nb: café", "line 2: this is not UTF-8"),
+        ("a.yaml", "&a {<<: *a}", "limit of 100 levels"),
         ("a.ini", "", "must end in .toml"),
         ("a.toml", None, "No such file"),
     ],

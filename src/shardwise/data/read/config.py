@@ -63,6 +63,8 @@ def read_config(path: str | Path, *, as_text: Container[str] = ()) -> dict[str, 
             raise BrokenFile(1, f"expected options with their values, but found {brief(values)}.")
     except BrokenFile as fault:
         raise UsageError(f"{path}, line {fault.args[0]}: {fault.args[1]}") from None
+    except RecursionError:
+        raise UsageError(f"{path}: {TOO_DEEP}") from None
     except (ValueError, tomlkit.exceptions.TOMLKitError) as error:
         raise UsageError(f"{path}: {error}") from None
     return values or {}
@@ -76,8 +78,6 @@ def _parse(text: str, suffix: str) -> Any:
             return tomlkit.parse(text)
         # libyaml takes the tab of an empty line or a comment for indentation.
         return yaml.compose(re.sub(r"(?m)^\t[ \t]*(?=#|$)", "", text), yaml.CSafeLoader)
-    except RecursionError:
-        line, reason = 1, TOO_DEEP
     except json.JSONDecodeError as error:
         line, reason = error.lineno, f"not valid JSON: {error.msg}."
     except tomlkit.exceptions.ParseError as error:
