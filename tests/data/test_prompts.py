@@ -262,7 +262,9 @@ def test_reasoning_reaches_the_template_under_the_key_that_it_reads(load, reply)
 
 
 def test_other_fields_that_go_unused_are_listed(load):
-    row = chat("q", {"content": "a", "lang": "en"}, chat_template_kwargs={"effort": "low"})
+    row = chat(
+        "q", {"content": "a", "lang": "en", "label": True}, chat_template_kwargs={"effort": "low"}
+    )
     assert load([row]).report.unused_columns == ["messages.lang", "chat_template_kwargs.effort"]
 
 

@@ -156,7 +156,9 @@ class Encoder:
             self._note_template(self._template, chat)
 
     def _note_template(self, template: Template, chat: Chat) -> None:
-        fields = {key for message in chat.messages for key in message} - _USUAL_FIELDS
+        # A label is a mark only if it is true or false.
+        pairs = (pair for message in chat.messages for pair in message.items())
+        fields = {k for k, v in pairs if k != "label" or not isinstance(v, bool)} - _USUAL_FIELDS
         for column, names in (("messages", fields), ("chat_template_kwargs", {*chat.variables})):
             self._report.note_unused(f"{column}.{name}" for name in sorted(names - template.words))
         self._report.date = template.date.isoformat() if template.date else None
