@@ -21,21 +21,21 @@ _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u206
 _FIRST_LINE_SECONDS, _NEXT_LINE_SECONDS = 1.0, 10.0
 
 
-def printable(text: str) -> str:
+def _printable(text: str) -> str:
     """Text with escapes in place of whatever a terminal would act on, but for newline and tab."""
     return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def say(message: str, *, green: bool = False) -> None:
     """A result, on standard output."""
-    outlet, text = _Outlet(sys.stdout), printable(message)
+    outlet, text = _Outlet(sys.stdout), _printable(message)
     is_coloured = green and outlet.isatty() and not os.environ.get("NO_COLOR")
     outlet.write(f"\x1b[32m{text}\x1b[0m\n" if is_coloured else f"{text}\n")
 
 
 def remark(message: str) -> None:
     """What is no part of the result, on standard error."""
-    _Outlet(sys.stderr).write(f"{printable(message)}\n")
+    _Outlet(sys.stderr).write(f"{_printable(message)}\n")
 
 
 def warn(message: str) -> None:

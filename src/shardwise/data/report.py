@@ -5,8 +5,6 @@ from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
 
-from shardwise.console import printable
-
 # The events that are counted, and how each is told.
 _EVENTS = {
     "skipped": "bad rows skipped",
@@ -70,8 +68,8 @@ class Report:
     def notes(self) -> list[str]:
         """One line for each kind of sample that is not trained on just as it stands."""
         lost = {"cut": f", losing {self.cut_tokens:,} tokens"}
-        return list(map(printable, self.remarks)) + [
-            printable(f"{text}: {count:,}{lost.get(event, '')} (first: {self.first_places[event]})")
+        return self.remarks + [
+            f"{text}: {count:,}{lost.get(event, '')} (first: {self.first_places[event]})"
             for event, text in _EVENTS.items()
             if (count := self.counts[event])
         ]
@@ -90,7 +88,7 @@ class Report:
             "lengths": ", ".join(f"{name} {length:,}" for name, length in self.lengths.items()),
             "rows": f"{self.rows:,} of {self.seq_len:,} tokens, {filled:.1%} full",
         }
-        lines = [printable(f"{name:<9} {value}") for name, value in table.items() if value]
+        lines = [f"{name:<9} {value}" for name, value in table.items() if value]
         return "\n".join(lines + [f"{'note':<9} {note}" for note in self.notes()])
 
 
