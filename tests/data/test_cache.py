@@ -1,4 +1,5 @@
 import errno
+import itertools
 import multiprocessing
 import os
 import pickle
@@ -47,15 +48,21 @@ def test_truncation_saved_in_a_tokenizer_is_ignored(load):
     assert texts(load([{"text": "abcdef"}], tokenizer=tokenizer)) == ["abcdef"]
 
 
-@pytest.mark.parametrize("name", ["ids", "trained", "row_documents", "manifest.json"])
 @pytest.mark.parametrize(
-    "damage",
-    [lambda x: x[:5], lambda x: bytes(len(x)), lambda x: x.replace(b'"rows": 1', b'"rows": 2')],
+    ("name", "damage"),
+    [
+        *itertools.product(
+            ["ids", "trained", "row_documents", "manifest.json"],
+            [lambda x: x[:5], lambda x: bytes(len(x))],
+        ),
+        ("manifest.json", lambda x: x.replace(b'"rows": 1', b'"rows": 2')),
+    ],
 )
 def test_a_damaged_entry_is_rebuilt(load, name, damage):
     first = load(ROWS)
-    expected = first.batch([0]).labels.tolist()
-    (first.path / name).write_bytes(damage((first.path / name).read_bytes()))
+    expected, whole = first.batch([0]).labels.tolist(), (first.path / name).read_bytes()
+    assert damage(whole) != whole
+    (first.path / name).write_bytes(damage(whole))
     again = load(ROWS)
     assert (len(again), again.batch([0]).labels.tolist()) == (1, expected)
 
