@@ -104,6 +104,17 @@ def retype_parameter_table(module: torch.nn.Module, kind: type[dict[str, Any]]) 
     return module._parameters
 
 
+def swap_parameter(module: torch.nn.Module, name: str, parameter: torch.nn.Parameter) -> None:
+    """`setattr` without its checks and hooks, which take ten times as long."""
+    module._parameters[name] = parameter
+
+
+# On a GPU each takes a few launches for a whole list of tensors of one dtype.
+foreach_copy_ = torch._foreach_copy_
+foreach_mul_ = torch._foreach_mul_
+foreach_norm = torch._foreach_norm
+
+
 def in_backward() -> bool:
     """Whether this thread is inside a backward pass, as it is when activations are recomputed."""
     return torch._C._current_graph_task_id() != -1

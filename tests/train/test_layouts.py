@@ -115,7 +115,13 @@ def test_length_dependent_rotary_frequencies_do_not_depend_on_the_micro_batch(sh
 
 @pytest.mark.parametrize(
     "layout",
-    [{}, {"dp": 2, "tp": 4, "ep": 2}, {"lora": 2}, {"lora": 2, "pp": 2, "ep": 2}],
+    [
+        {"micro_batch": 2},
+        {"tp": 2, "sequence_parallel": True, "recompute": True, "micro_batch": 2},
+        {"dp": 2, "tp": 4, "ep": 2},
+        {"lora": 2},
+        {"lora": 2, "pp": 2, "ep": 2},
+    ],
     ids=name_of,
 )
 def test_bf16_follows_fp32(shop, layout):

@@ -36,7 +36,7 @@ def row_of(lengths, padding=0):
 
 def summed_loss(stage, batch):
     stage.begin_step([MicroBatch(batch, CPU)], 1.0)
-    return stage(torch.zeros(1), number=torch.tensor([0]))
+    return stage(torch.zeros(1))
 
 
 def assert_equals_transformers(stage, model, batch):

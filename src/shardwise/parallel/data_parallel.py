@@ -24,11 +24,10 @@ def shard_over_data(
 ) -> None:
     """Each mesh has one axis: the ranks that hold the same parts and see different data.
 
-    FSDP2 is also what casts weights to `compute_dtype`, so it is used on one rank too, but only
-    for the parameters that need the cast. Those `outside` it are left to the caller.
+    FSDP2 casts what it shards to `compute_dtype`. The rest is left to the caller, as are the
+    parameters `outside` it.
     """
-    meshes = (replicas, *expert_replicas.values())
-    if compute_dtype is None and all(mesh.size == 1 for mesh in meshes):
+    if all(mesh.size == 1 for mesh in (replicas, *expert_replicas.values())):
         return
     # These take a second to import, which `import shardwise` should not.
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
@@ -42,13 +41,7 @@ def shard_over_data(
     groups = dict.fromkeys(model.parameters(), replicas)
     for module, mesh in expert_replicas.items():
         groups.update(dict.fromkeys(module.parameters(), mesh))
-    ignored = set(outside)
-    for parameter, mesh in groups.items():
-        # FSDP2 crashes on an empty parameter. It has no value to lose in a cast.
-        if not parameter.numel():
-            parameter.data = parameter.data.to(compute_dtype or parameter.dtype)
-        if not is_managed(parameter, mesh.size, compute_dtype):
-            ignored.add(parameter)
+    ignored = {p for p, mesh in groups.items() if not is_managed(p, mesh.size)} | set(outside)
 
     def wrap(module: nn.Module, mesh: Mesh, divisor: int) -> None:
         sharded = fully_shard(
@@ -91,9 +84,9 @@ def reshard_parameters(model: nn.Module) -> None:
             module.reshard()
 
 
-def is_managed(parameter: torch.Tensor, ranks: int, compute_dtype: torch.dtype | None) -> bool:
-    """Whether FSDP2 has anything to shard or to cast."""
-    return parameter.numel() > 0 and (ranks > 1 or compute_dtype not in (None, parameter.dtype))
+def is_managed(parameter: torch.Tensor, ranks: int) -> bool:
+    """Whether FSDP2 has anything to shard. It crashes on an empty parameter."""
+    return parameter.numel() > 0 and ranks > 1
 
 
 def _blocks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,5 +1,6 @@
 """A parallel model's parameters as parts of whole tensors: for norms, loading and saving."""
 
+import collections
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -8,6 +9,7 @@ from typing import TYPE_CHECKING, Any, TypeGuard
 import torch
 from torch import Tensor, nn
 
+from shardwise import compat
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Part
 from shardwise.parallel.data_parallel import reshard_parameters
@@ -33,11 +35,16 @@ class LocalShard:
 
     @property
     def local(self) -> Tensor:
-        return _plain(self.parameter.detach())
+        return _plain(self.parameter).detach()
 
     @property
     def local_grad(self) -> Tensor | None:
-        return None if self.parameter.grad is None else _plain(self.parameter.grad.detach())
+        grad = self.parameter.grad
+        return None if grad is None else _plain(grad).detach()
+
+    @property
+    def is_cut_by_fsdp(self) -> bool:
+        return _is_cut_by_fsdp(self.parameter)
 
 
 def local_shards(model: nn.Module) -> list[LocalShard]:
@@ -62,27 +69,43 @@ def local_shards(model: nn.Module) -> list[LocalShard]:
     return held
 
 
+@torch.no_grad()
 def gradient_norm(held: Iterable[LocalShard], mesh: Mesh | None, device: torch.device) -> Tensor:
     """The 2-norm of the whole gradient, in fp64, counting each element once."""
-    squares = [torch.zeros((), dtype=torch.float64, device=device)]
-    for holding in held:
-        grad = holding.local_grad
-        if grad is not None and grad.numel() and holding.is_first_copy:
-            # Row by row: one fp32 sum over a large tensor is inexact enough to show the layout.
-            wide = torch.promote_types(grad.dtype, torch.float32)
-            rows = torch.linalg.vector_norm(grad, dim=-1, dtype=wide)
-            squares.append(rows.double().square().sum().to(device))
-    total = torch.stack(squares).sum()
+    total = torch.zeros((), dtype=torch.float64, device=device)
+    for alike in _gradients_by_kind(shard for shard in held if shard.is_first_copy):
+        total += _partial_norms(alike).square().sum().to(device)
     if mesh is not None:
         total = Communicator.along(mesh, mesh.names, "gradient norm").all_reduce(total)
     return total.sqrt()
 
 
+def _partial_norms(gradients: list[Tensor]) -> Tensor:
+    """In fp64. One fp32 sum over a large tensor is inexact enough to show the layout."""
+    first = gradients[0]
+    if first.is_cpu or first.is_complex():
+        # Row by row, since a CPU would first copy each tensor to fp64.
+        wide = torch.promote_types(first.dtype, torch.float32)
+        rows = [torch.linalg.vector_norm(g, dim=-1, dtype=wide).flatten() for g in gradients]
+        return torch.cat(rows).double()
+    return torch.stack(compat.foreach_norm(gradients, 2, dtype=torch.float64))
+
+
+@torch.no_grad()
 def clip_gradients(held: Iterable[LocalShard], norm: Tensor, max_norm: float) -> None:
-    gradients = [grad for holding in held if (grad := holding.local_grad) is not None]
     factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
-    for grad in gradients:
-        grad.mul_(factor)
+    for alike in _gradients_by_kind(held):
+        wide = torch.promote_types(alike[0].dtype, torch.float32)
+        compat.foreach_mul_(alike, factor.to(alike[0].device, wide))
+
+
+def _gradients_by_kind(held: Iterable[LocalShard]) -> Iterable[list[Tensor]]:
+    """Those that are not empty, in lists of one device and dtype."""
+    kinds = collections.defaultdict(list)
+    for shard in held:
+        if (grad := shard.local_grad) is not None and grad.numel():
+            kinds[grad.device, grad.dtype].append(grad)
+    return kinds.values()
 
 
 def clip_grad_norm_(model: nn.Module, max_norm: float) -> Tensor:

@@ -60,7 +60,7 @@ class Unit:
         self, ledger: Ledger, weights: Sequence[Weight], axis: str, ranks: int, dtype: torch.dtype
     ) -> None:
         self._ledger, self._axis, self._ranks = ledger, axis, ranks
-        self.managed = {w for w in weights if is_managed(w.stored, ranks, dtype)}
+        self.managed = {w for w in weights if is_managed(w.stored, ranks)}
         self._whole = self._reduced = self._reordered = 0
         for weight in weights:
             elements = self.shard_elements(weight)
@@ -70,6 +70,8 @@ class Unit:
                 self._whole += elements * ranks * dtype.itemsize
                 self._reduced += elements * ranks * _FP32 * weight.trains
                 self._reordered += bool(shard_dim(weight.stored, ranks)) * elements * ranks
+            elif weight.is_cast:
+                ledger.now.weights += elements * dtype.itemsize
         self._reordered *= dtype.itemsize
         self._widening = _FP32 // dtype.itemsize
         self._is_whole = self._is_arriving = self._has_shard_gradients = False
@@ -80,9 +82,8 @@ class Unit:
         if self._is_whole or self._is_arriving:
             return
         self._is_arriving = True
-        if self._ranks > 1:
-            self._ledger.now.buffers += self._whole
-            self._log("all_gather", self._whole)
+        self._ledger.now.buffers += self._whole
+        self._log("all_gather", self._whole)
 
     def gather(self, *, forward: bool) -> None:
         if self._is_whole or not self.managed:
@@ -95,23 +96,27 @@ class Unit:
             ledger.keep("all_gather", 0)
         ledger.now.buffers += self._whole
         ledger.watch(buffers=self._reordered)
-        if self._ranks > 1:
-            ledger.now.buffers -= self._whole
-            if forward:
-                ledger.keep("all_gather", self._whole)
+        ledger.now.buffers -= self._whole
+        if forward:
+            ledger.keep("all_gather", self._whole)
 
     def reshard(self) -> None:
-        held = self._is_whole or (self._is_arriving and self._ranks > 1)
-        self._ledger.now.buffers -= self._whole * held
+        self._ledger.now.buffers -= self._whole * (self._is_whole or self._is_arriving)
         self._is_whole = self._is_arriving = False
 
     def receive(self, gradient: Gradient) -> None:
         """A gradient that finds one of its own dtype in `.grad` is added to it in place."""
-        if gradient.weight in self._seen:
+        weight = gradient.weight
+        if weight in self._seen:
             return
-        self._seen.add(gradient.weight)
-        self._ledger.now.gradients += gradient.bytes
-        self._fresh += gradient.bytes * (gradient.weight in self.managed)
+        self._seen.add(weight)
+        if weight in self.managed:
+            self._ledger.now.gradients += gradient.bytes
+            self._fresh += gradient.bytes
+        else:
+            # That of a compute copy is widened for its master, and then freed.
+            self._ledger.now.gradients += weight.stored.nbytes
+            self._ledger.watch(activations=gradient.bytes * weight.is_cast)
 
     def accumulate(self) -> None:
         """In a pipeline, gradients stay whole until the step ends, and are summed in fp32."""
@@ -131,13 +136,11 @@ class Unit:
         ledger.watch()
         ledger.now.gradients -= whole
         shard = self._reduced // self._ranks
-        # On one rank it copies a quotient, where it would otherwise communicate.
-        ledger.watch(buffers=shard * (2 if self._ranks == 1 else 1))
+        ledger.watch(buffers=shard)
         ledger.now.gradients += 0 if self._has_shard_gradients else shard
         self._has_shard_gradients, self._fresh, self._accumulated = True, 0, 0
         self._seen -= self.managed
-        if self._ranks > 1:
-            self._log("reduce_scatter", self._reduced)
+        self._log("reduce_scatter", self._reduced)
 
     def shard_elements(self, weight: Weight) -> int:
         """With FSDP2's padding."""

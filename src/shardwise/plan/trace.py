@@ -46,6 +46,8 @@ class Weight:
     stored: Tensor
     trains: bool
     is_expert: bool
+    is_cast: bool
+    """Whether it computes in another dtype than it is stored in."""
 
 
 @dataclass(frozen=True)
@@ -160,11 +162,10 @@ def record(
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
     meter = Meter(routing.slots(spec.seq_len), embedding.shape)
-    number = torch.zeros(1, dtype=torch.int64)
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)
         with AssumedValues(), meter, quietly():
-            loss = stage(number, number=number)
+            loss = stage(micro_batch.input_ids)
             recorder.begin(recorder.blocks[-1].backward)
             loss.backward()
         recorder.begin(Pass())
@@ -215,10 +216,12 @@ class _Recorder:
         layers[-1].register_forward_hook(self._leaving_layers)
         uncast = outside_fsdp(spec)
         for name, parameter in stage.named_parameters():
-            weight = Weight(parameter.data, parameter.requires_grad, within(name, stage.experts))
+            is_cast = name not in uncast and parameter.dtype != spec.compute_dtype
+            is_expert = within(name, stage.experts)
+            weight = Weight(parameter.data, parameter.requires_grad, is_expert, is_cast)
             number, outside = spec.structure.layer_of(name), -within(name, spec.survey.after_layers)
             self.blocks[outside if number is None else number + 1].weights.append(weight)
-            if name not in uncast:
+            if is_cast:
                 parameter.data = parameter.data.to(spec.compute_dtype)
             if weight.trains:
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._take, weight))

@@ -16,7 +16,7 @@ from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.faults import RunFailed
 from shardwise.train.optimizer import AdamW, learning_rate
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stages.assembly import build_stage, outside_fsdp, stage_shards
+from shardwise.train.stages.assembly import build_stage, compute_copies, outside_fsdp, stage_shards
 from shardwise.train.stages.micro_batch import MicroBatch, trimmed
 from shardwise.train.stages.pipeline import Pipeline
 from shardwise.train.throughput import Work, peak_memory
@@ -34,6 +34,7 @@ class Trainer:
         self.stage = build_stage(spec, rank, device)
         self.local_shards = stage_shards(self.stage, rank)
         self.optimizer = AdamW(self.local_shards, spec)
+        self._compute_copies = compute_copies(self.stage)
         self._stages = self.mesh.submesh(rank, "pp")
         self._pipeline = Pipeline(self.stage, spec.dims, self._stages)
         self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
@@ -43,9 +44,11 @@ class Trainer:
     def train_step(self, dataset: Dataset, step: int) -> Record:
         options, started = self.spec.options, time.perf_counter()
         rows = rows_for_step(len(dataset), seed=options.seed, step=step, batch=options.batch)
-        record = self.accumulate_gradients(dataset, rows)
+        batch = dataset.batch(rows)
+        micro_batches = self._add_gradients(dataset, rows, batch)
+        # Launched before the host first waits for the device.
         norm = gradient_norm(self.local_shards, self.mesh, self.device)
-        record = {"step": step, **record, "grad_norm": norm.item()}
+        record = {"step": step, **self._losses(batch, micro_batches), "grad_norm": norm.item()}
         for name in ("loss", "aux_loss", "grad_norm"):
             if not math.isfinite(record[name]):
                 raise RunFailed(
@@ -57,36 +60,45 @@ class Trainer:
             clip_gradients(self.local_shards, norm, options.clip)
         record["lr"] = learning_rate(options, step)
         self.optimizer.update(step, record["lr"])
-        self.stage.zero_grad()
-        return record | self._speed(dataset.batch(rows), time.perf_counter() - started)
+        for shard in self.local_shards:
+            shard.parameter.grad = None
+        return record | self._speed(batch, time.perf_counter() - started)
 
     def accumulate_gradients(self, dataset: Dataset, rows: list[int]) -> Record:
         """Leaves the gradient of the global batch in `.grad`, and returns its losses."""
-        tokens = _predicted_tokens(dataset.batch(rows))
-        micro_batches = self._run(dataset, rows, 1 / max(tokens, 1))
-        self._sum_gradients_of_copies()
-        loss, balance, loads = self._totals(micro_batches)
-        layers = self.spec.routed_layers
-        record: Record = {
-            "loss": loss / max(tokens, 1),
-            "aux_loss": balance / (len(layers) * len(rows)) if layers else 0.0,
-            "tokens": tokens,
-        }
-        if layers:
-            record["expert_load"] = dict(zip(map(str, layers), loads, strict=True))
-        return record
+        batch = dataset.batch(rows)
+        return self._losses(batch, self._add_gradients(dataset, rows, batch))
 
     @torch.no_grad()
     def held_out_loss(self, dataset: Dataset) -> float:
-        total, batch = 0.0, self.spec.options.batch
-        for start in range(0, len(dataset), batch):
-            rows = list(range(start, min(start + batch, len(dataset))))
-            total += self._totals(self._run(dataset, rows, 1.0))[0]
+        total, size = 0.0, self.spec.options.batch
+        with self._compute_copies.in_use():
+            for start in range(0, len(dataset), size):
+                rows = list(range(start, min(start + size, len(dataset))))
+                total += self._totals(self._run(dataset, rows, 1.0))[0]
         return total / dataset.report.trained_tokens
 
     def highest(self, value: int) -> int:
         """Of all the ranks' values."""
         return int(self._everyone.all_reduce(torch.tensor(value), "max"))
+
+    def _add_gradients(self, dataset: Dataset, rows: list[int], batch: Batch) -> list[MicroBatch]:
+        with self._compute_copies.in_use():
+            micro_batches = self._run(dataset, rows, 1 / max(_predicted_tokens(batch), 1))
+        self._sum_gradients_of_copies()
+        return micro_batches
+
+    def _losses(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Record:
+        loss, balance, loads = self._totals(micro_batches)
+        layers, tokens = self.spec.routed_layers, _predicted_tokens(batch)
+        record: Record = {
+            "loss": loss / max(tokens, 1),
+            "aux_loss": balance / (len(layers) * len(batch.real)) if layers else 0.0,
+            "tokens": tokens,
+        }
+        if layers:
+            record["expert_load"] = dict(zip(map(str, layers), loads, strict=True))
+        return record
 
     def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
         shares = self.spec.dims.split_rows(rows, self.rank)
@@ -132,9 +144,10 @@ class Trainer:
         # Ranks along tp hold the same numbers.
         for batch in micro_batches if self.spec.dims.index(self.rank, "tp") == 0 else ():
             totals[0] += 0.0 if batch.loss is None else batch.loss
-            for layer, counts in batch.expert_loads.items():
-                totals[1] += batch.balance_losses[layer]
-                loads[layers.index(layer)] += counts
+            if batch.expert_loads:
+                totals[1] += torch.stack([*batch.balance_losses.values()]).sum(dtype=totals.dtype)
+                none = torch.zeros(experts, dtype=torch.int64, device=self.device)
+                loads += torch.stack([batch.expert_loads.get(layer, none) for layer in layers])
         totals = self._everyone.all_reduce(totals).cpu()
         return totals[0].item(), totals[1].item(), totals[2:].view_as(loads).long().tolist()
 

@@ -9,6 +9,7 @@ from torch import nn
 from shardwise.layout import Placement
 from shardwise.model import initialization
 from shardwise.model.structure import kept_in_fp32, within
+from shardwise.parallel.mixed_precision import ComputeCopies
 from shardwise.parallel.parallelize import distribute
 from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, local_shards
@@ -23,7 +24,7 @@ def build_stage(spec: TrainSpec, rank: int, device: torch.device) -> Stage:
     """
     stage = Stage(spec, rank, device)
     casts = spec.compute_dtype != torch.float32
-    if stage.mesh.size > 1 or casts:
+    if stage.mesh.size > 1:
         embedding = [spec.structure.embedding] if stage.is_first else []
         distribute(
             stage,
@@ -50,6 +51,18 @@ def outside_fsdp(spec: TrainSpec) -> set[str]:
     if spec.compute_dtype != torch.float32:
         names |= kept_in_fp32(spec.meta_model()) & spec.shapes.keys()
     return {name for name in names if not within(name, spec.experts)}
+
+
+def compute_copies(stage: Stage) -> ComputeCopies:
+    """Of the parameters that compute in another dtype, and that FSDP2 does not cast."""
+    dtype, uncast = stage.spec.compute_dtype, outside_fsdp(stage.spec)
+    masters = [
+        shard.parameter
+        for shard in local_shards(stage)
+        if shard.parameter.is_floating_point() and shard.parameter.dtype != dtype
+        if not (shard.is_cut_by_fsdp or shard.name in uncast)
+    ]
+    return ComputeCopies(stage, masters, dtype)
 
 
 def stage_shards(stage: Stage, rank: int) -> list[LocalShard]:

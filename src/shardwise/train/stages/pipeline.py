@@ -17,7 +17,8 @@ class Pipeline:
 
     def __init__(self, stage: Stage, dims: ParallelDims, stages: Mesh) -> None:
         self._stage = stage
-        self._numbers = torch.arange(dims.micro_batches)
+        # The schedule wants inputs and targets to split, but the stage has the micro-batches.
+        self._placeholder = torch.zeros(dims.micro_batches, dtype=torch.int64, device=stage.device)
         self._schedule = None
         if dims.pp > 1:
             self._schedule = Schedule1F1B(
@@ -28,17 +29,16 @@ class Pipeline:
             )
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
-        # The schedule can hand out only tensors, so it deals numbers and the stage looks them up.
         self._stage.begin_step(micro_batches, loss_scale)
         if self._schedule is None:
-            for number in self._numbers.split(1):
-                loss = self._stage(number, number=number)
+            for _ in micro_batches:
+                loss = self._stage(self._placeholder)
                 if torch.is_grad_enabled():
                     loss.backward()
             return
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
-        inputs = [self._numbers] if self._stage.is_first else []
-        run(*inputs, target=self._numbers, return_outputs=False, number=self._numbers)
+        inputs = [self._placeholder] if self._stage.is_first else []
+        run(*inputs, target=self._placeholder, return_outputs=False)
 
 
 def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
@@ -46,14 +46,14 @@ def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
     hidden = torch.empty(
         stage.boundary_shape, dtype=stage.spec.hidden_state.dtype, device="meta", requires_grad=True
     )
-    number = torch.empty(1, dtype=torch.int64, device="meta")
+    placeholder = torch.empty(1, dtype=torch.int64, device="meta")
     loss = torch.empty((), device="meta", requires_grad=True)
     return PipelineStage(
         stage,
         stage.index,
         stages.size,
         stage.device,
-        input_args=number if stage.is_first else hidden,
+        input_args=placeholder if stage.is_first else hidden,
         output_args=loss if stage.is_last else hidden,
         group=process_group(stages),
     )

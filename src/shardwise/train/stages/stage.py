@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -40,7 +40,7 @@ class Stage(nn.Module):
         self.is_first, self.is_last = self.index == 0, self.index == dims.pp - 1
         self.layer_paths = [structure.layers[index] for index in dims.stages[self.index]]
         self.experts = [e for e in spec.experts if structure.layer_of(e) in dims.stages[self.index]]
-        self._micro_batches: Sequence[MicroBatch] = ()
+        self._micro_batches: Iterator[MicroBatch] = iter(())
         self._loss_scale = 1.0
         self._received: list[Tensor] = []
 
@@ -73,11 +73,12 @@ class Stage(nn.Module):
             self._head = Head(head, spec.paths.head, tensor_mesh, rank, spec.seq_len, device)
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
-        self._micro_batches, self._loss_scale = micro_batches, loss_scale
+        """Each forward pass takes the next micro-batch."""
+        self._micro_batches, self._loss_scale = iter(micro_batches), loss_scale
 
-    def forward(self, entering: Tensor, *, number: Tensor) -> Tensor:
+    def forward(self, entering: Tensor) -> Tensor:
         """From the previous stage's hidden states to this one's; on the last, to a scaled loss."""
-        batch = self._micro_batches[int(number)]
+        batch = next(self._micro_batches)
         # A row of one document has the model's own positions, wherever those start.
         positions = {} if self.spec.paths.packing == "off" else {"position_ids": batch.position_ids}
         if not self.is_first:

@@ -244,7 +244,7 @@ def _our_step(spec: TrainSpec, folder: Path, rows: RandomRows) -> Step:
     batch, tensors = rows.batch(range(len(rows))), starting_tensors(spec, folder)
     micro_batch, shards, buffers = MicroBatch(batch, _CPU), [], []
     spec = replace(spec, dims=replace(spec.dims, micro_batch=len(rows)))
-    flowing = number = torch.zeros(1, dtype=torch.int64)
+    flowing = torch.zeros(1, dtype=torch.int64)
     for rank in range(spec.dims.pp):
         stage = build_stage(spec, rank, _CPU)
         shards += (own := stage_shards(stage, rank))
@@ -252,7 +252,7 @@ def _our_step(spec: TrainSpec, folder: Path, rows: RandomRows) -> Step:
         load_buffers(stage, tensors)
         buffers += [(name, x, x.clone()) for name, x in stage.state_dict().items()]
         stage.begin_step([micro_batch], 1 / int((batch.labels[:, 1:] != NO_LOSS).sum()))
-        flowing = stage(flowing, number=number)
+        flowing = stage(flowing)
     flowing.backward()
     for name in (name for name, now, before in buffers if not torch.equal(now, before)):
         raise UsageError(f"its forward pass changes {name}, in a way that depends on the layout")
