@@ -11,6 +11,7 @@ from shardwise.integrations.megatron_softmax import (
 )
 from shardwise.layout import Mesh, Partial, Replicate, Segment, Shard
 from shardwise.model.completion import complete_table
+from shardwise.ops.attention import attention
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
@@ -34,6 +35,7 @@ __all__ = [
     "Shard",
     "ShardedTensor",
     "UsageError",
+    "attention",
     "clip_grad_norm_",
     "complete_table",
     "convert_checkpoint",

@@ -131,6 +131,37 @@ def flash_attention(*operands: torch.Tensor, mask: torch.Tensor | None) -> torch
     return op(*operands, is_causal=mask is None, attn_mask=mask)[0]
 
 
+def varlen_flash_forward(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *documents: Any
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Causal flash attention and its log-sum-exp. See `_flash_options` for `documents`."""
+    options = _flash_options(*documents)
+    return torch.ops.aten._flash_attention_forward(q, k, v, return_debug_mask=False, **options)[:2]
+
+
+def varlen_flash_backward(operands: list[torch.Tensor], lse: torch.Tensor, *documents: Any) -> Any:
+    """`operands` are the output's gradient, q, k, v and the output."""
+    seeds = {"rng_state": lse.new_empty(2, dtype=torch.uint64), "unused": lse.new_empty(0)}
+    options = _flash_options(*documents)
+    return torch.ops.aten._flash_attention_backward(*operands, lse, **seeds, **options)
+
+
+def _flash_options(
+    bounds: torch.Tensor, longest: int, scale: float, window: int | None
+) -> dict[str, Any]:
+    return {
+        "cum_seq_q": bounds,
+        "cum_seq_k": bounds,
+        "max_q": longest,
+        "max_k": longest,
+        "dropout_p": 0.0,
+        "is_causal": window is None,
+        "scale": scale,
+        "window_size_left": -1 if window is None else window - 1,
+        "window_size_right": 0,
+    }
+
+
 without_dispatch_modes = torch._C._DisableTorchDispatch
 """A context whose ops no TorchDispatchMode sees."""
 

@@ -19,7 +19,7 @@ import torch
 
 from shardwise.errors import UsageError, did_you_mean
 
-NAMES = ("cpu", "triton", "pallas", "reference")
+NAMES = ("cpu", "triton", "pallas", "torch", "reference")
 _FASTEST_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas"}
 _FAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -59,6 +59,9 @@ def choose(op: str, backend: str | None, device: torch.device, dtype: torch.dtyp
         return "reference"
     elif (reason := obstacle(op, fastest, device, dtype)) is None:
         return fastest
+    elif device.type == "cuda" and obstacle(op, "torch", device, dtype) is None:
+        _warn_once(f"Shardwise is using torch's slower kernels on cuda: {reason}.")
+        return "torch"
     _warn_once(f"Shardwise is using its slow reference kernels on {device.type}: {reason}.")
     return "reference"
 

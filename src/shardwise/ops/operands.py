@@ -63,3 +63,16 @@ def _is_autocast(tensor: Tensor) -> bool:
 def widen(tensor: Tensor) -> Tensor:
     """The tensor in the dtype that its sums are kept in."""
     return tensor if tensor.dtype == torch.float64 else tensor.to(torch.float32)
+
+
+def adjacent(tensor: Tensor) -> Tensor:
+    """The tensor, or a copy if the elements along its last dimension are not adjacent."""
+    is_adjacent = tensor.stride(-1) == 1
+    return tensor if is_adjacent else tensor.clone(memory_format=torch.contiguous_format)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """A host tensor on the device, with no wait for the work that is queued there."""
+    if device.type != "cuda":
+        return tensor.to(device)
+    return tensor.pin_memory().to(device, non_blocking=True)

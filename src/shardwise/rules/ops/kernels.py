@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.ops import dense
+from shardwise.ops.attention import attention
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
@@ -251,3 +252,21 @@ def _scaled_softmax(
         return scaled_softmax(scores, hidden, scale, sink=here(sink), **options)
 
     return Declaration(operands, [dims], local=softmax_of_own_queries)
+
+
+@declares(attention)
+def _attention(
+    op: Op, q: Tensor, k: Tensor, v: Tensor, lengths: Any, *, sink: Tensor | None = None, **_: Any
+) -> Declaration:
+    if (q.ndim, k.ndim, v.ndim) != (3, 3, 3) or not (q.shape[1] and k.shape[1]):
+        return REPLICATED
+    tokens, size, value_size = whole([len(q), q.shape[2], v.shape[2]])
+    groups = Factor(k.shape[1])
+    heads = (groups, Factor(q.shape[1] // groups.size))
+    operands: dict[Any, Dims] = {
+        q: [tokens, heads, size],
+        k: [tokens, groups, size],
+        v: [tokens, groups, value_size],
+        sink: [heads],
+    }
+    return Declaration(operands, [[tokens, heads, value_size]])

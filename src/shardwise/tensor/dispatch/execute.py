@@ -13,6 +13,7 @@ from shardwise import compat
 from shardwise.compat import as_local_tensors
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh
+from shardwise.ops.attention.packing import Packing
 from shardwise.rules import registry
 from shardwise.rules.registry import Op, map_tensors, name_of
 from shardwise.tensor.attachment import in_forward
@@ -76,6 +77,8 @@ def _describe(values: Any, key: list[Any], operands: list[Tensor]) -> bool:
             mirrored |= _describe(value, key, operands)
         elif kind is slice:
             key += kind, value.start, value.stop, value.step
+        elif kind is Packing:  # Tokens are never split, so no plan depends on the documents.
+            key.append(kind)
         elif isinstance(value, dict):
             key += kind, tuple(value)
             mirrored |= _describe(value.values(), key, operands)
