@@ -136,7 +136,7 @@ def test_explain_shows_a_layers_ops_placements_and_collectives(tmp_path):
         "self_attn.q_proj linear [1,32,48]R [48,48]S0 -> [1,32,48]S2",
         "self_attn.o_proj linear [1,32,48]S2 [48,48]S1 -> [1,32,48]P",
         "layer add * all_reduce of 6.1 kB over tp",
-        "mlp.experts dispatch * all_to_all of 6.1 kB over ep x etp",
+        "mlp.experts dispatch * all_to_all of 8.2 kB over ep x etp",
         "backward linear * all_reduce of 6.1 kB over tp",
     ):
         assert line in lines, "\n".join(lines)

@@ -110,7 +110,9 @@ def test_the_assumed_routing_is_that_of_uniform_choices():
     drawn = [
         torch.isin(ids, torch.tensor(held)).any(1).sum() for held in ([0, 1, 2], [3, 4], [5, 6])
     ]
-    sent, received = AssumedRouting(spec.sizes, spec.dims, 1.0).counts(len(ids))
+    routing = AssumedRouting(spec.sizes, spec.dims, 1.0)
+    sent, received = routing.counts(len(ids))
+    assert routing.slots(len(ids)) == pytest.approx(int((ids < 3).sum()), rel=0.02)
     assert sent == pytest.approx([int(count) for count in drawn], rel=0.02)
     assert received == [sent[0]] * 3
 
@@ -121,7 +123,7 @@ def test_skew_costs_the_busiest_rank_memory_and_work_up_to_every_token():
     mild, double, every, beyond = (tracer.trace(spec, s).layers[1] for s in (1, 2, 4, 9))
     assert mild.forward.net < double.forward.net < every.forward.net == beyond.forward.net
     assert mild.forward.flops < double.forward.flops < every.forward.flops == beyond.forward.flops
-    assert Counter(c.kind for c in mild.forward.collectives) == {"all_to_all": 5}
+    assert Counter(c.kind for c in mild.forward.collectives) == {"all_to_all": 3}
 
 
 def test_fused_attention_keeps_no_scores():

@@ -10,9 +10,10 @@ from torch import Tensor, nn
 from shardwise import compat
 from shardwise.layout import Placement, Segment, Shard
 from shardwise.ops.experts import activation_name, lora_experts
-from shardwise.ops.experts.routing import route
+from shardwise.ops.experts.routing import TokenCopies, route
 from shardwise.ops.gmm import gmm
 from shardwise.ops.operands import widen
+from shardwise.tensor.comm.collectives import with_adjoint
 
 DOWN_BIAS = "down_proj_bias"
 
@@ -51,12 +52,17 @@ def standing_in(module: nn.Module, tensors: Mapping[str, Tensor]) -> Iterator[No
 
 
 def experts_forward(
-    module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    module: Any,
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+    *,
+    own_slots: int | None = None,
 ) -> Tensor:
-    """Ids outside the module's experts add nothing."""
+    """Ids outside the module's experts add nothing. `own_slots`, if known, counts the others."""
     routed, activation = (hidden_states, top_k_index, top_k_weights), fused_activation(module)
     if activation is None:
-        return _composed(module, *routed).to(hidden_states.dtype)
+        return _composed(module, *routed, own_slots).to(hidden_states.dtype)
     gate_up, down = module.gate_up_proj, module.down_proj
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
@@ -68,6 +74,7 @@ def experts_forward(
         down_lora=_factors(module, "down_proj"),
         scale=getattr(module, "lora_scale", 1.0),
         activation=activation,
+        own_slots=own_slots,
     )
     return out.to(hidden_states.dtype)
 
@@ -120,20 +127,31 @@ def _factors(module: Any, weight: str) -> tuple[Tensor, Tensor] | None:
     return (getattr(module, a), getattr(module, b)) if hasattr(module, a) else None
 
 
-def _composed(module: Any, x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+def _composed(
+    module: Any, x: Tensor, ids: Tensor, weights: Tensor, own_slots: int | None
+) -> Tensor:
     """Gather, gmm, the module's own gate, gmm, combine.
 
-    Rows are only ever permuted. Gathering a token several times would make its gradient a sum by
-    atomics, in the tokens' own dtype.
+    A plain gather that names a token several times would make its gradient a sum by atomics, in the
+    tokens' own dtype. So rows are permuted, or where many slots are others', copied and collected.
     """
     (tokens, choices), count = ids.shape, module.down_proj.shape[0]
     (up, down), routing = matrices(module), route(ids, count)
     sizes = routing.bounds.diff()
+
+    def through_experts(rows: Tensor, slots: Tensor) -> Tensor:
+        rows = _project(module, down, _activate(module, _project(module, up, rows, sizes)), sizes)
+        if not _has_norm(module):
+            return rows
+        return compat.post_expert_norm(module, rows, ids.flatten()[slots].clamp(0, count - 1))
+
+    if own_slots is not None:
+        slots, copies = routing.slots[:own_slots], TokenCopies(routing.tokens[:own_slots], tokens)
+        rows = through_experts(with_adjoint(x, copies.spread, copies.collect), slots)
+        rows = rows * widen(weights).flatten().index_select(0, slots)[:, None]
+        return with_adjoint(rows, copies.collect, copies.spread)
     rows = x.unsqueeze(1).expand(-1, choices, -1).flatten(0, 1).index_select(0, routing.slots)
-    rows = _project(module, down, _activate(module, _project(module, up, rows, sizes)), sizes)
-    if _has_norm(module):
-        row_ids = ids.flatten()[routing.slots].clamp(0, count - 1)
-        rows = compat.post_expert_norm(module, rows, row_ids)
+    rows = through_experts(rows, routing.slots)
     rows = rows.index_select(0, routing.rows.flatten().clamp(min=0)).unflatten(0, (tokens, choices))
     ours = routing.rows >= 0
     return (rows.where(ours[..., None], 0) * widen(weights).where(ours, 0)[..., None]).sum(1)

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
 from shardwise.model.experts import DOWN_BIAS, experts_forward, standing_in, width_placements
-from shardwise.parallel.token_dispatch import Dispatch
+from shardwise.parallel.token_dispatch import Dispatch, count_slots
 from shardwise.tensor.api import from_local, reshard, shard_tensor
 from shardwise.tensor.comm.collectives import fan_out, with_adjoint
 from shardwise.tensor.comm.groups import current_rank
@@ -77,7 +77,7 @@ class _Region:
         rank = current_rank(self._group, meta=next(module.parameters()).is_meta)
         held = layout.part(rank)
         self._adds_bias = self._group.coordinate(rank)[self._group.axis("etp")] == 0
-        self._first_id = held.spans[0][0].start if held.spans[0] else 0
+        self._held = held.spans[0][0] if held.spans[0] else range(0)
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         if self._tensor_mesh.size == 1:
@@ -87,11 +87,14 @@ class _Region:
         entering = layout.placements if layout and is_split else (Replicate(),)
         if self._group.ranks == mesh.ranks:
             # These ranks see the same tokens anyway: none need travel, and the results add up.
-            operands = (
-                _local(x, mesh, Replicate(), Partial())
-                for x in (hidden, expert_ids, expert_weights)
+            x, ids, weights = (
+                _local(each, mesh, Replicate(), Partial())
+                for each in (hidden, expert_ids, expert_weights)
             )
-            out = from_local(self._on_held_experts(*operands), mesh, [Partial()], hidden.shape)
+            # Worth a read by the host: without the count, buffers are ep times too large.
+            slots = count_slots(ids, self._held) if self._group.degree("ep") > 1 else None
+            partial = self._on_held_experts(x, ids, weights, slots=slots)
+            out = from_local(partial, mesh, [Partial()], hidden.shape)
         else:
             split = entering[0] if is_split else Shard(0)
             operands = (_local(x, mesh, split, split) for x in (hidden, expert_ids, expert_weights))
@@ -100,11 +103,14 @@ class _Region:
 
     def _on_own_tokens(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
         if self._group.size == 1:
-            return self._on_held_experts(hidden, ids, weights)
+            return self._on_held_experts(hidden, ids, weights, slots=None)
         dispatch = Dispatch(ids, self._experts, self._group)
-        return dispatch.combine(self._on_held_experts(*map(dispatch.send, (hidden, ids, weights))))
+        arrived = dispatch.send(hidden, ids, weights)
+        return dispatch.combine(self._on_held_experts(*arrived, slots=dispatch.slots))
 
-    def _on_held_experts(self, hidden: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    def _on_held_experts(
+        self, hidden: Tensor, ids: Tensor, weights: Tensor, *, slots: int | None
+    ) -> Tensor:
         copies = {
             name: fan_out(
                 operator.attrgetter(name)(self._module), self._group, axes, cause="experts"
@@ -115,8 +121,9 @@ class _Region:
             copies[DOWN_BIAS] = copies[DOWN_BIAS] * 0  # The ranks' results are summed.
         # Between the two scalings lie only the experts' parameters, so only theirs are averaged.
         hidden, weights = (_scale_gradient(x, 1 / self._gradient_scale) for x in (hidden, weights))
+        own_ids = ids - self._held.start
         with standing_in(self._module, copies):
-            out = experts_forward(self._module, hidden, ids - self._first_id, weights)
+            out = experts_forward(self._module, hidden, own_ids, weights, own_slots=slots)
         return _scale_gradient(out, self._gradient_scale)
 
 

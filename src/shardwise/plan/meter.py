@@ -33,12 +33,10 @@ class Span:
 
 
 class Meter(compat.TorchDispatchMode):
-    """`slots` is how many pairs of a token and an expert each call of the experts computes."""
-
-    def __init__(self, slots: float, embedding_shape: torch.Size) -> None:
+    def __init__(self, embedding_shape: torch.Size) -> None:
         super().__init__()
         self._embedding_shape = embedding_shape
-        self.flops, self._slots = 0.0, slots
+        self.flops = 0.0
         self._peak = self._net = 0
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
 
@@ -52,7 +50,7 @@ class Meter(compat.TorchDispatchMode):
             name, kwargs = func.name(), kwargs or {}
             if name in _EXPERTS:
                 with self:
-                    return _EXPERTS[name](_ShapeSteps(self, self._slots), *args)
+                    return _EXPERTS[name](_ShapeSteps(self), *args)
             # autograd sums a tied weight's two gradients in place, except under a mode like this.
             is_sum = name == "aten::add.Tensor" and compat.in_backward()
             if is_sum and args[0].shape == self._embedding_shape and not torch.is_grad_enabled():
@@ -93,8 +91,8 @@ class Meter(compat.TorchDispatchMode):
 class _ShapeSteps(Steps):
     """Allocates what the compiled kernels do, so that the layer's temporaries are seen."""
 
-    def __init__(self, meter: Meter, slots: float) -> None:
-        self._meter, self._slots = meter, slots
+    def __init__(self, meter: Meter) -> None:
+        self._meter = meter
 
     def gmm(
         self,
@@ -104,8 +102,8 @@ class _ShapeSteps(Steps):
         bounds: Tensor,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        self._meter.flops += 2 * self._slots * rhs.shape[1] * rhs.shape[2]
         rows = len(lhs if lhs_rows is None else lhs_rows)
+        self._meter.flops += 2 * rows * rhs.shape[1] * rhs.shape[2]
         return lhs.new_empty(rows, rhs.shape[2]) if add_to is None else add_to
 
     def tgmm(
@@ -116,7 +114,8 @@ class _ShapeSteps(Steps):
         rhs_rows: Tensor | None,
         bounds: Tensor,
     ) -> Tensor:
-        self._meter.flops += 2 * self._slots * lhs.shape[1] * rhs.shape[1]
+        rows = len(lhs if lhs_rows is None else lhs_rows)
+        self._meter.flops += 2 * rows * lhs.shape[1] * rhs.shape[1]
         return lhs.new_empty(len(bounds) - 1, lhs.shape[1], rhs.shape[1])
 
     def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:

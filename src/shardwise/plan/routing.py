@@ -24,12 +24,10 @@ class AssumedRouting:
         sent = [round(tokens * chance) for chance in chances for _ in range(etp)]
         return [sent, [sent[0]] * len(sent)]
 
-    def slots(self, seq_len: int) -> float:
-        """The pairs of a token and an expert that the first rank computes for a micro-batch."""
-        dims, top_k = self.dims, self.sizes.top_k
-        tokens = dims.micro_batch * seq_len * dims.ep * dims.etp / dims.tp
-        share = self._held(0) / max(self.sizes.experts, 1)
-        return tokens * min(top_k * share * self.skew, top_k, self._held(0))
+    def slots(self, tokens: int) -> int:
+        """How many choices of that many tokens fall on the first rank's experts."""
+        top_k, share = self.sizes.top_k, self._held(0) / max(self.sizes.experts, 1)
+        return round(tokens * min(top_k * share * self.skew, top_k, self._held(0)))
 
     def _held(self, index: int) -> int:
         return len(even_share(self.sizes.experts, self.dims.ep, index))

@@ -25,7 +25,7 @@ from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import shallow
 from shardwise.model.structure import find_layers, layer_kinds, within
 from shardwise.model.survey import hidden_argument
-from shardwise.parallel.token_dispatch import assumed_counts
+from shardwise.parallel.token_dispatch import assumed_routing
 from shardwise.plan.meter import FusedAttention, Meter, Span
 from shardwise.plan.routing import AssumedRouting
 from shardwise.rules import operands_of
@@ -161,7 +161,7 @@ def record(
     _fuse_attention(stage, on_gpu=spec.options.device != "cpu")
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
-    meter = Meter(routing.slots(spec.seq_len), embedding.shape)
+    meter = Meter(embedding.shape)
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)
         with AssumedValues(), meter, quietly():
@@ -174,11 +174,11 @@ def record(
 
 @contextlib.contextmanager
 def _assuming(routing: AssumedRouting) -> Iterator[None]:
-    token = assumed_counts.set(routing.counts)
+    token = assumed_routing.set(routing)
     try:
         yield
     finally:
-        assumed_counts.reset(token)
+        assumed_routing.reset(token)
 
 
 def _fuse_attention(stage: Stage, *, on_gpu: bool) -> None:

@@ -130,8 +130,10 @@ def test_the_ops_keep_torch_librarys_rules():
     torch.library.opcheck(library.gmm_op, (lhs, random((2, 3, 5)), *rest), test_utils=checks)
     torch.library.opcheck(library.tgmm_op, (lhs.T, lhs, *rest, 2), test_utils=checks)
     ids, (x, weights, gate_up, down) = layer()
-    operands = (x, weights, gate_up, None, None, down, None, None, *route(ids, 3))
-    torch.library.opcheck(experts_op, (*operands, 1.0, "silu", None), test_utils=checks)
+    ids[0] = -1
+    for routing in (route(ids, 3), route(ids, 3, int(((ids >= 0) & (ids < 3)).sum()))):
+        operands = (x, weights, gate_up, None, None, down, None, None, *routing)
+        torch.library.opcheck(experts_op, (*operands, 1.0, "silu", None), test_utils=checks)
 
 
 def everything(ids, sizes, x, weights, gate_up, down, a, b):

@@ -55,6 +55,20 @@ def test_output_and_gradients_match_fp64(backend, dtype):
     check()
 
 
+@pytest.mark.parametrize("share", [0, 0.3])
+def test_buffers_may_be_sized_by_our_own_slots(backend, share):
+    torch.manual_seed(0)
+    ids, inputs = layer(19, 3, 4, 16, 7, torch.float32)
+    ids = ids.where(torch.rand(ids.shape) < share, 4)
+    own = int(((ids >= 0) & (ids < 4)).sum())
+    assert_layers_match(
+        lambda x, *rest: backend.lora_experts(x, ids, *rest, own_slots=own),
+        lambda x, *rest: experts_oracle(x, ids, *rest),
+        inputs,
+        random(inputs[0].shape).detach(),
+    )
+
+
 @pytest.mark.parametrize("activation", GATES)
 def test_gates_over_their_whole_range(backend, activation):
     """One-wide experts whose up row gives 1, so that the output is the gate function itself."""

@@ -55,10 +55,12 @@ def lora_experts(
     scale: float = 1.0,
     activation: str = "silu",
     backend: str | None = None,
+    own_slots: int | None = None,
 ) -> Tensor:
     """`experts` with `scale * B @ A` added to either weight, without building the sum.
 
     An adapter is (A [E, r, in], B [E, out, r]). It may be kept in a wider dtype than the weights.
+    `own_slots` sizes the buffers. It must be at least the number of ids in 0..E-1.
     """
     tensors = (x, expert_ids, expert_weights, gate_up, down)
     adapters = (*(gate_up_lora or ()), *(down_lora or ()))
@@ -72,6 +74,7 @@ def lora_experts(
             scale=scale,
             activation=activation,
             backend=backend,
+            own_slots=own_slots,
         )
     backends.check_name(backend)
     _check_activation(activation)
@@ -85,7 +88,7 @@ def lora_experts(
         from shardwise.ops import torchax
 
         return torchax.experts((x, expert_ids, expert_weights), (first, second), *options)
-    routing = route(expert_ids, gate_up.shape[0])
+    routing = route(expert_ids, gate_up.shape[0], own_slots)
     out, _ = experts_op(x, expert_weights, *first, *second, *routing, *options)
     return out
 

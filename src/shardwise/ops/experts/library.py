@@ -76,8 +76,9 @@ def _backward_op(
 
 
 @experts_op.register_fake
-def _shapes(x: Tensor, weights: Tensor, gate_up: Tensor, *_: Any) -> tuple[Tensor, Tensor]:
-    return x.new_empty(x.shape), x.new_empty(weights.numel(), gate_up.shape[1])
+def _shapes(x: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    slots = rest[_OPERANDS - 3]
+    return x.new_empty(x.shape), x.new_empty(slots.shape[0], gate_up.shape[1])
 
 
 @_backward_op.register_fake
