@@ -7,12 +7,17 @@ import subprocess
 import sys
 from pathlib import Path
 
+import torch
+
 OUT = Path("runs/demo")
 CONFIG = "examples/tiny-mixtral.toml"
 
 
 def train(name, *flags):
+    # Two processes need two GPUs, and layouts agree this closely only in fp32.
+    device = "cuda" if torch.cuda.device_count() > 1 else "cpu"
     arguments = ["train", CONFIG, "--out", str(OUT / name), *flags]
+    arguments += ["--device", device, "--dtype", "fp32"]
     print("\n$ shardwise", *arguments, flush=True)
     subprocess.run([sys.executable, "-m", "shardwise", *arguments], check=True)
     lines = (OUT / name / "metrics.jsonl").read_text().splitlines()

@@ -125,12 +125,6 @@ def in_kernel() -> bool:
     return torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.ADInplaceOrView)
 
 
-def flash_attention(*operands: torch.Tensor, mask: torch.Tensor | None) -> torch.Tensor:
-    """The fused kernel by name, which on meta tensors saves what it would on a device."""
-    op = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
-    return op(*operands, is_causal=mask is None, attn_mask=mask)[0]
-
-
 def varlen_flash_forward(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *documents: Any
 ) -> tuple[torch.Tensor, torch.Tensor]:

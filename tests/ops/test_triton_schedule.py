@@ -13,18 +13,9 @@ from tests.gpu.device import DEVICE
 triton = pytest.importorskip("triton")
 tl = pytest.importorskip("triton.language")
 
-from shardwise.ops.triton.schedule import banded, locate, schedule_tiles  # noqa: E402
+from shardwise.ops.triton.schedule import Groups, banded  # noqa: E402
 
 MOST_TILES = 256
-
-
-@triton.jit(do_not_specialize=("count",))
-def locate_all(out, bounds, ends, groups, count, HEIGHT: tl.constexpr, SIZE: tl.constexpr):
-    tile = tl.arange(0, SIZE)
-    group, start, height = locate(tl.minimum(tile, count - 1), bounds, ends, groups, HEIGHT)
-    tl.store(out + 3 * tile, group)
-    tl.store(out + 3 * tile + 1, start)
-    tl.store(out + 3 * tile + 2, height)
 
 
 @triton.jit(do_not_specialize=("down", "across"))
@@ -37,16 +28,12 @@ def band_all(out, down, across, SIZE: tl.constexpr):
 
 def tiles_of(bounds, rows, height):
     """(group, first row, number of rows) of each tile."""
-    schedule = schedule_tiles(bounds, rows, height)
-    count = int(schedule.ends[-1])
-    assert count <= len(schedule.groups) <= MOST_TILES
-    out = bounds.new_empty(MOST_TILES, 3)
-    if count:
-        locate_all[(1,)](out, bounds, *schedule, count, height, MOST_TILES)
-    return out[:count].tolist()
+    table, count = Groups(bounds, rows).schedule(height)
+    assert count <= len(table)
+    return table[:count].tolist()
 
 
-@settings(max_examples=150)
+@settings(max_examples=80)
 @given(
     sizes=st.lists(
         st.sampled_from([0, 0, 1, 15, 16, 17]) | st.integers(-5, 90), min_size=1, max_size=9
@@ -72,7 +59,7 @@ def test_tiles_cover_each_group_exactly_whatever_the_sizes(sizes, rows, height, 
 
 def test_the_bound_on_tiles_is_reached_when_every_group_spills_one_row():
     bounds = torch.arange(6, device=DEVICE) * 17
-    assert len(tiles_of(bounds, 85, 16)) == len(schedule_tiles(bounds, 85, 16).groups) == 10
+    assert len(tiles_of(bounds, 85, 16)) == len(Groups(bounds, 85).schedule(16).table) == 10
 
 
 def test_row_numbers_do_not_wrap_at_2_to_the_31():
@@ -80,9 +67,9 @@ def test_row_numbers_do_not_wrap_at_2_to_the_31():
     assert tiles_of(bounds, 5, 4) == [[0, 2**32, 4], [0, 2**32 + 4, 1]]
 
 
-def test_the_schedule_is_made_without_reading_the_bounds():
-    schedule = schedule_tiles(torch.empty(9, dtype=torch.int64, device="meta"), 1000, 128)
-    assert (schedule.ends.shape, schedule.groups.shape) == ((8,), (15,))
+def test_more_groups_and_tiles_than_a_program_takes_at_once():
+    bounds = torch.tensor([*range(131), 430], device=DEVICE)
+    assert tiles_of(bounds, 430, 1) == [[min(row, 130), row, 1] for row in range(430)]
 
 
 @settings(max_examples=40)

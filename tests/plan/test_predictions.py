@@ -56,7 +56,7 @@ CASES = [
     more("llama", DENSE, dp=2, tp=2, lora=8),
     more("qwen2", DENSE | {"vocab_size": 8192}, dp=2),
     more("mistral", DENSE, tp=2),
-    more("phi3", DENSE, tp=2, attention="shardwise"),
+    more("phi3", DENSE, tp=2),
     more("olmoe", MIXED, tp=2, ep=2),
     more("granitemoe", MOE, dp=2, pp=2, ep=2, batch=8),
     more("mixtral", MOE, dp=4, ep=2, batch=8, micro_batch=1, dtype="bf16"),
@@ -132,4 +132,3 @@ def test_fused_attention_keeps_no_scores():
         return Tracer(spec).trace(spec).layers[1].forward.net
 
     assert kept(4096) == 2 * kept(2048)
-    assert kept(4096, attention="shardwise") > 3 * kept(2048, attention="shardwise")

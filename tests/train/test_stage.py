@@ -6,10 +6,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from shardwise.data import Batch
-from shardwise.model import attention
 from shardwise.ops import dense
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import FastPaths
+from shardwise.train.stages import loss
 from shardwise.train.stages.assembly import build_stage
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.trials.trial import tried_spec
@@ -72,19 +72,17 @@ def test_where_torchs_matmul_is_slow_no_layer_uses_it(monkeypatch):
     torch.testing.assert_close(ours, theirs)
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "shardwise"])
-@pytest.mark.parametrize("window", [1, 3, 4, 9])
-def test_a_sliding_window_in_blocks_equals_transformers(monkeypatch, kernel, window):
-    monkeypatch.setattr(attention, "_WINDOW_BLOCK", 4)
-    model, batch = tiny_model("mistral", sliding_window=window), row_of([14, 14, 3, 9], padding=40)
-    assert_equals_transformers(stage_of(model, 80, attention=kernel), model, batch)
+@pytest.mark.parametrize("window", [None, 1, 4, 100])
+def test_packed_documents_under_a_window_equal_transformers(window):
+    model, batch = tiny_model("mistral", sliding_window=window), row_of([14, 257, 3], padding=40)
+    assert_equals_transformers(stage_of(model, 314), model, batch)
 
 
-@pytest.mark.parametrize("kernel", ["sdpa", "shardwise"])
-@pytest.mark.parametrize("window", [None, 100, 300, 5000])
-def test_documents_that_a_cpu_takes_in_blocks_equal_transformers(kernel, window):
-    model, batch = tiny_model("mistral", sliding_window=window), row_of([257, 257, 767, 255])
-    assert_equals_transformers(stage_of(model, 1536, attention=kernel), model, batch)
+@pytest.mark.parametrize("family", ["llama", "granitemoe"])
+def test_a_loss_in_chunks_equals_transformers(monkeypatch, family):
+    model, batch = tiny_model(family, experts_implementation="eager"), row_of([7, 6, 8], padding=3)
+    monkeypatch.setattr(loss, "_CPU_BYTES", 5 * 4 * model.config.vocab_size)
+    assert_equals_transformers(stage_of(model, 24), model, batch)
 
 
 class Allocations(TorchDispatchMode):
@@ -120,9 +118,10 @@ def test_memory_is_linear_in_the_row_length(window):
     assert long[1] < 16384**2 / 16
 
 
-def test_not_even_one_rows_logits_are_held_whole():
+def test_no_more_logits_are_held_than_a_chunks_bytes(monkeypatch):
+    monkeypatch.setattr(loss, "_CPU_BYTES", 1 << 20)
     _, largest = memory_of_a_step(tiny_model("llama", vocab_size=4001), 512)
-    assert largest <= 512 * 4001 * 4 / 4
+    assert largest <= 1 << 20
 
 
 def test_recomputation_saves_a_fraction():

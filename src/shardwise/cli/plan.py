@@ -1,5 +1,6 @@
 """`shardwise plan`."""
 
+import dataclasses
 import json
 from pathlib import Path
 from typing import Annotated, Any
@@ -35,6 +36,8 @@ def plan(
     machine = pick(Machine, given)
     for_train = {name: value for name, value in given.items() if name not in vars(machine)}
     options, data_options = merged_options(config, for_train)
+    if options.device != "cpu":  # as `train` chooses on a GPU
+        options = dataclasses.replace(options, dtype=options.dtype or "bf16")
     in_file = read_options(config, TrainOptions, DataOptions) if config else {}
     # Imported here, so that the other commands start without the trainer.
     from shardwise.plan.report import render

@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from shardwise.ops.attention.packing import Packing
 from shardwise.rules.registry import map_tensors
 
 # Padding attends only within pieces this long, so that it costs little and still has a gradient.
@@ -24,12 +25,19 @@ class Documents:
 
     def __init__(self, rows: Sequence[Sequence[int]]) -> None:
         self.rows = rows
-        self.lengths = [
-            length
-            for *documents, padding in rows
-            for length in (*documents, *pieces(padding, _PADDING_PIECE))
-        ]
-        """Of all that attends by itself, over all rows end to end."""
+        self._packings: dict[int | None, Packing] = {}
+
+    def packing(self, chunk: int | None = None) -> Packing:
+        """All that attends by itself, over all rows end to end, in pieces of at most `chunk`."""
+        if chunk not in self._packings:
+            lengths = [
+                length
+                for *documents, padding in self.rows
+                for length in (*documents, *_pieces(padding, _PADDING_PIECE))
+            ]
+            pieces = (piece for n in lengths if n for piece in _pieces(n, chunk or n))
+            self._packings[chunk] = Packing(tuple(pieces))
+        return self._packings[chunk]
 
 
 current: ContextVar[Documents] = ContextVar("documents")
@@ -45,7 +53,7 @@ def running_on(documents: Documents) -> Iterator[None]:
         current.reset(token)
 
 
-def pieces(length: int, most: int) -> list[int]:
+def _pieces(length: int, most: int) -> list[int]:
     return [min(most, length - start) for start in range(0, length, most)]
 
 

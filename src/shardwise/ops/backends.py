@@ -20,7 +20,7 @@ import torch
 from shardwise.errors import UsageError, did_you_mean
 
 NAMES = ("cpu", "triton", "pallas", "torch", "reference")
-_FASTEST_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas"}
+_FASTEST_BY_DEVICE = {"cpu": "cpu", "cuda": "triton", "tpu": "pallas", "meta": "meta"}
 _FAST_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 

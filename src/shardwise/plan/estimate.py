@@ -79,7 +79,7 @@ def _traffic(ranks: list[Counter[Collective]]) -> dict[str, float]:
 
 
 def _micro_batch_times(spec: TrainSpec, stage: StageStep, machine: Machine) -> dict[str, float]:
-    compute = stage.flops / machine.flops_per_second(spec.options.dtype)
+    compute = stage.flops / machine.flops_per_second(spec.options.dtype_name)
     return {"compute": compute, **_times(spec.dims, stage.each_micro_batch, machine)}
 
 

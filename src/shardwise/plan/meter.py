@@ -9,19 +9,15 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import functional as F
-from torch.overrides import TorchFunctionMode
 
 from shardwise import compat
-from shardwise.layout import Replicate
 from shardwise.ops.experts import layer
 from shardwise.ops.experts.routing import Routing
 from shardwise.ops.experts.steps import Steps
-from shardwise.rules import operands_of, rule_for
-from shardwise.tensor.api import from_local
-from shardwise.tensor.sharded import ShardedTensor
+from shardwise.rules import operands_of
 
 _MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
+_MATMULS_TO_FP32 = ("aten::mm.dtype", "aten::addmm.dtype_out")
 
 
 @dataclass(frozen=True, slots=True)
@@ -57,7 +53,7 @@ class Meter(compat.TorchDispatchMode):
                 return args[0]
             result = func(*args, **kwargs)
             if not func.is_view:
-                self.flops += self._flops(name, args, kwargs)
+                self.flops += self._flops(name, args)
                 self._count(operands_of([result], {}), operands_of(args, kwargs))
             return result
 
@@ -74,18 +70,27 @@ class Meter(compat.TorchDispatchMode):
         del self._live[key]
         self._net -= size
 
-    def _flops(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> float:
+    def _flops(self, name: str, args: Sequence[Any]) -> float:
+        if name in _MATMULS_TO_FP32:
+            name, args = name.partition(".")[0], args[:-1]
         if name in _MATMULS:
             return 2 * args[-2].numel() * args[-1].shape[-1]
         if name == "shardwise::gmm":
             return 2 * len(args[0]) * math.prod(args[1].shape[1:])
-        if "flash_attention" in name:
-            is_backward = name.endswith("backward")
-            query, key = args[is_backward : is_backward + 2]
-            visible = 0.5 if kwargs.get("attn_mask") is None else 1
-            # Two products forward. Backward, four and the first of them again.
-            return 2 * query.numel() * key.shape[-2] * visible * (5 if is_backward else 2)
+        if name == "shardwise::attention":
+            q, _, v, _, lengths, _, window, *_ = args
+            return 2 * _visible_pairs(lengths, window) * q.shape[1] * (q.shape[2] + v.shape[2])
+        if name == "shardwise::attention_backward":
+            _, q, _, v, _, _, lengths, _, window, *_ = args
+            # Four products, and the scores again.
+            sizes = 3 * q.shape[2] + 2 * v.shape[2]
+            return 2 * _visible_pairs(lengths, window) * q.shape[1] * sizes
         return 0
+
+
+def _visible_pairs(lengths: Sequence[int], window: int | None) -> int:
+    reaches = ((length, min(length, window or length)) for length in lengths)
+    return sum(length * reach - reach * (reach - 1) // 2 for length, reach in reaches)
 
 
 class _ShapeSteps(Steps):
@@ -150,35 +155,3 @@ _EXPERTS: dict[str, Callable[..., Any]] = {
     "shardwise::experts": _experts,
     "shardwise::experts_backward": _experts_backward,
 }
-
-
-class FusedAttention(TorchFunctionMode):
-    """On meta tensors torch would attend by plain matmuls, and keep S x S scores."""
-
-    def __init__(self, *, on_gpu: bool) -> None:
-        super().__init__()
-        self._on_gpu = on_gpu
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is not F.scaled_dot_product_attention:
-            return func(*args, **kwargs)
-        (query, *_), mask = args, args[3]
-        if not isinstance(query, ShardedTensor):
-            return self._attend(*args[:3], mask=mask)
-        mesh, operands = query.mesh, operands_of(args, kwargs)
-        given = [getattr(x, "placements", [Replicate()]) for x in operands]
-        inferred = rule_for(func, *args, **kwargs).forward(mesh, given)
-        parts = (x.local(each) for x, each in zip(args[:3], inferred.inputs, strict=False))
-        out = self._attend(*parts, mask=mask)
-        return from_local(out, mesh, inferred.outputs[0], query.shape)
-
-    def _attend(self, *operands: Tensor, mask: Tensor | None) -> Tensor:
-        query, key, value = operands
-        # Where a GPU's flash attention does not apply, the trainer gives each head its own keys.
-        if self._on_gpu and (mask is not None or query.dtype == torch.float32):
-            copies = query.shape[1] // max(key.shape[1], 1)
-            key, value = (
-                x.unsqueeze(2).expand(-1, -1, copies, -1, -1).flatten(1, 2) for x in (key, value)
-            )
-        return compat.flash_attention(query, key, value, mask=mask)

@@ -29,13 +29,13 @@ def make_plan(
         "experts": alone.sizes.experts,
         "batch": request.batch,
         "seq_len": request.seq_len,
-        "dtype": request.options.dtype,
+        "dtype": request.options.dtype_name,
         "lora": request.options.lora,
         "machine": dataclasses.asdict(machine)
         | {
             "memory": machine.memory_bytes,
             "usable_memory": machine.usable_bytes,
-            "tflops": machine.flops_per_second(request.options.dtype) / 1e12,
+            "tflops": machine.flops_per_second(request.options.dtype_name) / 1e12,
         },
         "layouts": [
             _fit(fit) | {"command": _command(fit.spec, request, words)} for fit in ranking.fits

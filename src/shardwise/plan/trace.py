@@ -19,14 +19,13 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import compat
-from shardwise.model.attention import describe_mask, register_packed_attention
 from shardwise.model.configs import build_model, quietly, text_config
 from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import shallow
 from shardwise.model.structure import find_layers, layer_kinds, within
 from shardwise.model.survey import hidden_argument
 from shardwise.parallel.token_dispatch import assumed_routing
-from shardwise.plan.meter import FusedAttention, Meter, Span
+from shardwise.plan.meter import Meter, Span
 from shardwise.plan.routing import AssumedRouting
 from shardwise.rules import operands_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
@@ -155,10 +154,7 @@ def record(
     routing = AssumedRouting(spec.sizes, spec.dims, skew)
     data = FullRows(rows, spec.seq_len, spec.sizes.vocabulary, packed=spec.paths.packing != "off")
     micro_batch = MicroBatch(data.batch(range(rows)), _META)
-    # Neighbours of equal length attend in one call, so this keeps the trace of many rows short.
-    micro_batch.lengths.sort()
     stage.begin_step([micro_batch], 1.0)
-    _fuse_attention(stage, on_gpu=spec.options.device != "cpu")
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
     meter = Meter(embedding.shape)
@@ -179,24 +175,6 @@ def _assuming(routing: AssumedRouting) -> Iterator[None]:
         yield
     finally:
         assumed_routing.reset(token)
-
-
-def _fuse_attention(stage: Stage, *, on_gpu: bool) -> None:
-    from transformers import AttentionInterface, AttentionMaskInterface
-
-    if not (stage.spec.paths.attention and stage.spec.survey.attention):
-        return
-    packed = register_packed_attention(stage.spec.options.attention)
-    attend = AttentionInterface()[packed]
-
-    def on_meta(*args: Any, **kwargs: Any) -> Any:
-        with FusedAttention(on_gpu=on_gpu):
-            return attend(*args, planned_device=torch.device("cuda" if on_gpu else "cpu"), **kwargs)
-
-    name = f"{packed}_on_meta"
-    AttentionInterface.register(name, on_meta)
-    AttentionMaskInterface.register(name, describe_mask)
-    compat.set_attention(stage, name)
 
 
 class _Recorder:

@@ -33,8 +33,11 @@ class TrainOptions:
     seed: int = option(
         0, "Seeds batch order and fresh weights.", alters_result=True, least=0, most=2**64 - 1
     )
-    dtype: Literal["fp32", "bf16"] = option(
-        "fp32", "Compute dtype. Trained weights and their optimizer stay fp32.", alters_result=True
+    dtype: Literal["fp32", "bf16"] | None = option(
+        None,
+        "Compute dtype (default: bf16 on a GPU that has it, else fp32; a run keeps its own). "
+        "Trained weights and their optimizer stay fp32.",
+        alters_result=True,
     )
 
     lr: float | None = option(
@@ -104,7 +107,7 @@ class TrainOptions:
     )
     recompute: bool = option(False, "Recompute each layer in backward, to save memory.")
     attention: Literal["sdpa", "shardwise"] = option(
-        "sdpa", "PyTorch's fused attention, or matmuls around our softmax."
+        "sdpa", "Has no effect: both choices run the same fused attention."
     )
     device: Literal["auto", "cpu", "cuda"] = option("auto", "auto takes CUDA when present.")
 
@@ -136,6 +139,11 @@ class TrainOptions:
             raise UsageError(
                 "--lora-alpha, --lora-targets and --no-lora-tokens need a rank. Add --lora RANK."
             )
+
+    @property
+    def dtype_name(self) -> str:
+        """`dtype`, or the CPU's default where no device has been chosen."""
+        return self.dtype or "fp32"
 
     def result_settings(self) -> dict[str, Any]:
         """The options that the trajectory depends on, as JSON holds them."""

@@ -37,9 +37,11 @@ class FastPaths:
     """Our loss, the model's head on chunks of tokens, or the model's logits."""
     packing: Literal["together", "apart", "off"] = "together"
     """Whether attention modules take a row's documents in one call, in one each, or get one."""
+    fusion: bool = True
+    """Of norms, rotary embeddings and gates."""
 
 
-OWN_CODE = FastPaths(attention=False, experts=False, head="whole", packing="off")
+OWN_CODE = FastPaths(attention=False, experts=False, head="whole", packing="off", fusion=False)
 
 
 @dataclass(frozen=True)
@@ -132,7 +134,7 @@ class TrainSpec:
 
     @property
     def compute_dtype(self) -> torch.dtype:
-        return DTYPES[self.options.dtype]
+        return DTYPES[self.options.dtype_name]
 
     @property
     def experts(self) -> tuple[str, ...]:

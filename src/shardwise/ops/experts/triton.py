@@ -13,17 +13,18 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardwise.ops.experts import layer, reference, triton_gate
 from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import Routing, route
 from shardwise.ops.experts.steps import Steps
-from shardwise.ops.gmm import triton as gmm_kernels
 from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use, row_product
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
 from shardwise.ops.triton.group_sum import group_sum
 from shardwise.ops.triton.row_product import Epilogue
+from shardwise.ops.triton.schedule import Groups
 from shardwise.ops.triton.tile import store_tile
 
 _GATE_HEIGHT, _GATE_WIDTH = 32, 64
@@ -38,16 +39,17 @@ def forward(
     routing: Routing,
     activation: str,
 ) -> tuple[Tensor, Tensor]:
+    steps = _TritonSteps(routing)
     if gate_up.a is not None or down.a is not None:
-        return layer.forward(_STEPS, x, weights, gate_up, down, routing, activation)
+        return layer.forward(steps, x, weights, *map(_padded, (gate_up, down)), routing, activation)
     width = down.weight.shape[2]
-    preactivation, hidden = (x.new_empty(weights.numel(), n) for n in (2 * width, width))
+    preactivation, hidden = (x.new_empty(len(routing.slots), n) for n in (2 * width, width))
     row_product.launch(
-        row_product.prepare(x, routing.tokens, gate_up.weight.mT, routing.bounds, parts=2),
+        row_product.prepare(x, routing.tokens, gate_up.weight.mT, steps.groups, parts=2),
         Epilogue(triton_gate.gate_epilogue, (preactivation, hidden), activation),
     )
-    outputs = _STEPS.gmm(hidden, None, down.weight.mT, routing.bounds)
-    return _STEPS.combine(outputs, routing.rows, weights.float().contiguous()), preactivation
+    outputs = steps.gmm(hidden, None, down.weight.mT, routing.bounds)
+    return steps.combine(outputs, routing.rows, weights.float().contiguous()), preactivation
 
 
 def backward(
@@ -61,19 +63,21 @@ def backward(
     activation: str,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
+    steps = _TritonSteps(routing)
     if gate_up.a is not None or down.a is not None:
-        layer_inputs = (x, weights, gate_up, down, routing, activation)
-        return layer.backward(_STEPS, grad, preactivation, *layer_inputs, needs)
+        layer_inputs = (x, weights, *map(_padded, (gate_up, down)), routing, activation)
+        grads = layer.backward(steps, grad, preactivation, *layer_inputs, needs)
+        return list(map(_unpadded, grads, (x, weights, *gate_up[:3], *down[:3])))
     slots, tokens, rows, bounds = routing
     grad = cards.row_major(grad)
-    product = row_product.prepare(grad, tokens, down.weight, bounds, "gate_backward")
+    product = row_product.prepare(grad, tokens, down.weight, steps.groups, "gate_backward")
     tensors = _gate_tensors(preactivation, weights.reshape(-1)[slots].float(), product.tiles.width)
     row_product.launch(product, Epilogue(triton_gate.gate_backward_epilogue, tensors, activation))
     _, _, hidden, grad_preactivation, shares = tensors
 
     grad_x = grad_weights = grad_gate_up = grad_down = None
     if needs[0]:
-        grad_x = _STEPS.combine(_STEPS.gmm(grad_preactivation, None, gate_up.weight, bounds), rows)
+        grad_x = steps.combine(steps.gmm(grad_preactivation, None, gate_up.weight, bounds), rows)
     if needs[1]:
         grad_weights = shares.sum(1)[rows].where(rows >= 0, 0).to(weights.dtype)
     if needs[2]:
@@ -110,6 +114,20 @@ def _trial(kernels: ModuleType, inputs: Inputs) -> dict[str, Tensor | None]:
     return results
 
 
+def _padded(projection: Projection) -> Projection:
+    """With zeros up to a rank whose rows can be loaded as vectors."""
+    _, a, b, _ = projection
+    if a is None or b is None or not (missing := -a.shape[1] % 16):
+        return projection
+    return projection._replace(a=F.pad(a, (0, 0, 0, missing)), b=F.pad(b, (0, missing)))
+
+
+def _unpadded(grad: Tensor | None, operand: Tensor | None) -> Tensor | None:
+    if grad is None or operand is None or grad.shape == operand.shape:
+        return grad
+    return grad[tuple(map(slice, operand.shape))].clone(memory_format=torch.contiguous_format)
+
+
 def _gate_tensors(preactivation: Tensor, weights: Tensor, tile_width: int) -> tuple[Tensor, ...]:
     """The two inputs and three outputs of `gate_backward_epilogue`."""
     rows, width = len(preactivation), preactivation.shape[1] // 2
@@ -118,11 +136,16 @@ def _gate_tensors(preactivation: Tensor, weights: Tensor, tile_width: int) -> tu
         weights.contiguous(),
         preactivation.new_empty(rows, width),
         preactivation.new_empty(rows, 2 * width),
-        weights.new_empty(rows, triton.cdiv(width, tile_width)),
+        weights.new_empty(rows, cards.ceil_div(width, tile_width)),
     )
 
 
 class _TritonSteps(Steps):
+    """The steps of one pass, which share its tile schedule."""
+
+    def __init__(self, routing: Routing) -> None:
+        self.groups = Groups(routing.bounds, len(routing.slots))
+
     def gmm(
         self,
         lhs: Tensor,
@@ -131,8 +154,8 @@ class _TritonSteps(Steps):
         bounds: Tensor,
         add_to: Tensor | None = None,
     ) -> Tensor:
-        product = row_product.prepare(lhs, lhs_rows, rhs, bounds)
-        out = lhs.new_empty(product.rows, rhs.shape[2]) if add_to is None else add_to
+        product = row_product.prepare(lhs, lhs_rows, rhs, self.groups)
+        out = lhs.new_empty(self.groups.rows, rhs.shape[2]) if add_to is None else add_to
         row_product.launch(product, Epilogue(store_tile, (out,), add_to is not None))
         return out
 
@@ -162,15 +185,14 @@ class _TritonSteps(Steps):
     def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
         (tokens, top_k), width = rows.shape, values.shape[1]
         out = values.new_empty(tokens, width)
-        block = min(max(16, triton.next_power_of_2(width)), _COMBINE_BLOCK)
+        block = min(max(16, cards.power_of_two(width)), _COMBINE_BLOCK)
         height = _COMBINE_BLOCK // block
         cards.bind(
-            _combine_kernel, triton.cdiv(tokens, height) * triton.cdiv(width, block), out.device
+            _combine_kernel,
+            cards.ceil_div(tokens, height) * cards.ceil_div(width, block),
+            out.device,
         )(values, rows, weights, out, tokens, width, TOP_K=top_k, HEIGHT=height, WIDTH=block)
         return out
-
-
-_STEPS = _TritonSteps(gmm_kernels)
 
 
 def _launch_gate(
@@ -182,7 +204,9 @@ def _launch_gate(
 ) -> None:
     rows, width = matrix.shape
     cards.bind(
-        kernel, triton.cdiv(rows, _GATE_HEIGHT) * triton.cdiv(width, _GATE_WIDTH), matrix.device
+        kernel,
+        cards.ceil_div(rows, _GATE_HEIGHT) * cards.ceil_div(width, _GATE_WIDTH),
+        matrix.device,
     )(matrix, others, bounds[-1:], width, activation, _GATE_HEIGHT, _GATE_WIDTH)
 
 

@@ -19,7 +19,7 @@ STRIP = tl.constexpr(32)
 
 
 @triton.jit
-def _activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
+def activate(x: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tuple:
     """The function's value and its slope."""
     if ACTIVATION == "relu":
         value, slope = tl.where(x < 0, 0.0, x), tl.where(x <= 0, 0.0, 1.0)
@@ -52,7 +52,7 @@ def gate_epilogue(
     gates = preactivation + row * width * 2 + columns
     tl.store(gates, gate, mask=inside)
     tl.store(gates + width, up, mask=inside)
-    opening, _ = _activate(widen(gate), ACTIVATION)
+    opening, _ = activate(widen(gate), ACTIVATION)
     store_rounded(hidden + row * width + columns, opening * widen(up), inside)
 
 
@@ -93,7 +93,7 @@ def _strips_backward(
         columns = column + tl.arange(0, grad.shape[1])
         inside = is_row & (columns < width)
         gates = row * width * 2 + columns
-        opening, slope = _activate(load_fp32(preactivation + gates, inside), ACTIVATION)
+        opening, slope = activate(load_fp32(preactivation + gates, inside), ACTIVATION)
         up, grad = load_fp32(preactivation + gates + width, inside), widen(grad)
         hidden = opening * up
         share = tl.sum(hidden * grad, 1, keep_dims=True)
@@ -123,7 +123,7 @@ def gate_kernel(
     columns = column + tl.arange(0, WIDTH)
     inside = is_row & (columns < width)
     gates = preactivation + row * width * 2 + columns
-    opening, _ = _activate(load_fp32(gates, inside), ACTIVATION)
+    opening, _ = activate(load_fp32(gates, inside), ACTIVATION)
     up = load_fp32(gates + width, inside)
     store_rounded(hidden + row * width + columns, opening * up, inside)
 

@@ -10,6 +10,7 @@ from shardwise.ops.gmm.trial import trial
 from shardwise.ops.triton import first_use, row_product
 from shardwise.ops.triton.group_sum import group_sum
 from shardwise.ops.triton.row_product import Epilogue
+from shardwise.ops.triton.schedule import Groups
 from shardwise.ops.triton.tile import store_tile
 
 
@@ -20,7 +21,7 @@ def gmm(
     if existing is not None:
         out.copy_(existing)
     epilogue = Epilogue(store_tile, (out,), covers_rest=existing is None)
-    row_product.launch(row_product.prepare(lhs, None, rhs, bounds), epilogue)
+    row_product.launch(row_product.prepare(lhs, None, rhs, Groups(bounds, len(lhs))), epilogue)
     return out
 
 

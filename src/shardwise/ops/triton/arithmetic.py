@@ -45,3 +45,11 @@ def add_product(total: tl.tensor, a: tl.tensor, b: tl.tensor, PRECISION: tl.cons
     if INTERPRETED:
         a, b = widen(a), widen(b)
     return tl.dot(a, b, total, input_precision=PRECISION)
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Near zero the closed form cancels, and a soft cap would magnify what is lost."""
+    square = x * x
+    series = x + x * square * (square * (square * (-17 / 315) + 2 / 15) - 1 / 3)
+    return tl.where(square < 0.05, series, 1 - 2 / (tl.exp(2 * x) + 1))

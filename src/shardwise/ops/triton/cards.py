@@ -31,6 +31,28 @@ class Tiles(NamedTuple):
     """Load through the tensor memory accelerator whatever is not gathered."""
 
 
+class AttentionTiles(NamedTuple):
+    """A program owns `height` tokens, and steps through the others `width` at a time."""
+
+    forward: Tiles
+    queries: Tiles
+    keys: Tiles
+
+
+def _attention(*shapes: tuple[int, int, int, int]) -> AttentionTiles:
+    """From each kernel's height, width, warps and stages."""
+    return AttentionTiles(*(Tiles(h, w, 0, warps, n, 8 // warps) for h, w, warps, n in shapes))
+
+
+# By the bytes of a head's padded row. These fit 99 KiB of shared memory.
+_MODEST_ATTENTION = {
+    128: _attention((128, 64, 4, 3), (128, 32, 4, 3), (64, 64, 4, 3)),
+    256: _attention((128, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+    512: _attention((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
+    1024: _attention((32, 16, 8, 2), (16, 16, 4, 2), (16, 16, 8, 1)),
+}
+
+
 class Card(NamedTuple):
     """The first three are for 16-bit operands that `is_aligned`."""
 
@@ -41,12 +63,20 @@ class Card(NamedTuple):
     tf32: Tiles = Tiles(128, 128, 32, warps=8, stages=3, resident=1)
     small: Tiles = Tiles(64, 64, 32, warps=4, stages=2, resident=2)
     """For full fp32, and for operands that must be loaded one element at a time."""
+    attention: dict[int, AttentionTiles] = _MODEST_ATTENTION
+    """For 16-bit operands."""
 
 
 HOPPER = Card(
     gmm=Tiles(128, 256, 64, warps=8, stages=4, resident=1, flatten=True, tma=True),
     gate_backward=Tiles(128, 128, 64, warps=8, stages=5, resident=1, flatten=True, tma=True),
     tgmm=Tiles(128, 256, 64, warps=8, stages=4, resident=1),
+    attention={
+        128: _attention((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
+        256: _attention((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        512: _attention((128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
+        1024: _MODEST_ATTENTION[1024],
+    },
 )
 A100 = Card(
     gmm=Tiles(128, 128, 32, warps=4, stages=5, resident=2),
@@ -65,6 +95,7 @@ INTERPRETER = Card(_TINY, _TINY, _TINY, _TINY, _TINY._replace(tma=False))
 
 BY_CAPABILITY = {(8, 0): A100, (9, 0): HOPPER}
 
+_THIN, _ANY = 64, 1 << 62
 _FEW_PROGRAMS = ContextVar("few_programs", default=False)
 
 
@@ -84,6 +115,44 @@ def tiles_for(role: Role, dtype: torch.dtype, device: torch.device, aligned: boo
     if aligned and dtype != torch.float32:
         return getattr(card, role)
     return card.tf32 if aligned and precision(dtype) == "tf32" else card.small
+
+
+def fitted(tiles: Tiles, *, height: int = _ANY, width: int = _ANY, depth: int = _ANY) -> Tiles:
+    """For a product with a thin side, as LoRA's have.
+
+    Memory bounds it, so it gets small tiles, of which several hide each other's waits.
+    """
+    if min(height, width, depth) > _THIN:
+        return tiles
+    width = min(width, _THIN) if depth <= _THIN else width
+    sizes = (
+        min(own, 128, max(power_of_two(size), 16))
+        for own, size in zip(tiles[:3], (height, width, depth), strict=True)
+    )
+    return Tiles(*sizes, warps=4, stages=min(tiles.stages, 3), resident=3, tma=False)
+
+
+def attention_tiles(size: int, dtype: torch.dtype, device: torch.device) -> AttentionTiles | None:
+    """For heads padded to `size`, or None if they are too large for any tile."""
+    if dtype == torch.float32:
+        # Without tensor cores both operands pass through registers, so tiles are a size smaller.
+        return _MODEST_ATTENTION.get(max(size * 8, 512) if size <= 128 else size * 4)
+    return describe(device)[0].attention.get(max(size * 2, 128))
+
+
+def fills(tiles: Tiles, device: torch.device, programs: int) -> bool:
+    """Whether so many programs of uneven cost keep the card busy."""
+    return programs >= 3 * describe(device)[1] * tiles.resident
+
+
+def ceil_div(size: int, unit: int) -> int:
+    """`triton.cdiv` costs the host a microsecond or more."""
+    return -(-size // unit)
+
+
+def power_of_two(size: int) -> int:
+    """The least that is not below `size`."""
+    return 1 << max(size - 1, 0).bit_length()
 
 
 def programs_for(tiles: Tiles, device: torch.device, most_tiles: int) -> int:
@@ -130,11 +199,12 @@ def row_major(matrix: Tensor) -> Tensor:
 
 def bind(kernel: triton.JITFunction, programs: int, device: torch.device) -> Callable[..., None]:
     """A function that launches the kernel."""
+    is_cuda = device.type == "cuda"
 
     def launch(*arguments: object, enable_fp_fusion: bool = True, **options: object) -> None:
         # Triton launches on the current device, wherever the arguments are. The interpreter
         # computes with NumPy, which would warn of NaN in the places that a kernel drops.
-        with torch.cuda.device(device) if device.type == "cuda" else np.errstate(all="ignore"):
+        with torch.cuda.device(device.index) if is_cuda else np.errstate(all="ignore"):
             kernel[(programs,)](*arguments, enable_fp_fusion=enable_fp_fusion, **options)
 
     return launch

@@ -31,7 +31,8 @@ def group_sum(
     out = lhs.new_empty(groups, k, n, dtype=out_dtype)
     aligned = cards.is_aligned(lhs) and cards.is_aligned(rhs)
     tiles = cards.tiles_for("tgmm", lhs.dtype, lhs.device, aligned)
-    count = groups * triton.cdiv(k, tiles.height) * triton.cdiv(n, tiles.width)
+    tiles = cards.fitted(tiles, height=k, width=n)
+    count = groups * cards.ceil_div(k, tiles.height) * cards.ceil_div(n, tiles.width)
     tensors = (out,) if existing is None else (out, existing.contiguous())
     taken = bounds.new_zeros(1, dtype=torch.int32)
     cards.bind(_group_sum_kernel, cards.programs_for(tiles, lhs.device, count), lhs.device)(

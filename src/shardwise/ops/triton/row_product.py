@@ -19,7 +19,7 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from shardwise.ops.triton import cards
 from shardwise.ops.triton.arithmetic import add_product
-from shardwise.ops.triton.schedule import banded, locate, schedule_tiles
+from shardwise.ops.triton.schedule import Groups, banded, locate
 
 
 class Epilogue(NamedTuple):
@@ -37,21 +37,17 @@ class Product(NamedTuple):
     lhs: Tensor
     gather: Tensor | None
     rhs: Tensor
-    bounds: Tensor
+    groups: Groups
     tiles: cards.Tiles
     parts: int
     """With 2, a tile's halves are the same columns of the product's halves, each `n` wide."""
-
-    @property
-    def rows(self) -> int:
-        return len(self.lhs if self.gather is None else self.gather)
 
 
 def prepare(
     lhs: Tensor,
     gather: Tensor | None,
     rhs: Tensor,
-    bounds: Tensor,
+    groups: Groups,
     role: cards.Role = "gmm",
     parts: int = 1,
 ) -> Product:
@@ -63,19 +59,21 @@ def prepare(
         and rhs.shape[2] // parts % 16 == 0
     )
     tiles = cards.tiles_for(role, lhs.dtype, lhs.device, aligned)
-    return Product(lhs, gather, rhs, bounds, tiles, parts)
+    if role == "gmm" and parts == 1:
+        tiles = cards.fitted(tiles, width=rhs.shape[2], depth=rhs.shape[1])
+    return Product(lhs, gather, rhs, groups, tiles, parts)
 
 
 def launch(product: Product, epilogue: Epilogue) -> None:
-    lhs, gather, rhs, bounds, tiles, parts = product
-    groups, k, n = rhs.shape[0], rhs.shape[1], rhs.shape[2] // parts
-    schedule = schedule_tiles(bounds, product.rows, tiles.height)
+    lhs, gather, rhs, groups, tiles, parts = product
+    k, n = rhs.shape[1], rhs.shape[2] // parts
+    schedule = groups.schedule(tiles.height)
     rhs_source = _rhs_source(product)
-    most_tiles = len(schedule.groups) * triton.cdiv(n, tiles.width // parts)
+    most_tiles = len(schedule.table) * cards.ceil_div(n, tiles.width // parts)
     cards.bind(_row_product_kernel, cards.programs_for(tiles, lhs.device, most_tiles), lhs.device)(
         *(_lhs_source(product), lhs.stride(0), gather),
         *(rhs_source, *rhs.stride()),
-        *(bounds, *schedule, groups, product.rows, k, n, epilogue.tensors),
+        *(groups.bounds, *schedule, len(rhs), groups.rows, k, n, epilogue.tensors),
         EPILOGUE=epilogue.function,
         OPTION=epilogue.option,
         COVERS_REST=epilogue.covers_rest,
@@ -119,7 +117,7 @@ def _rhs_source(product: Product) -> Tensor | TensorDescriptor:
 def _row_product_kernel(
     lhs: tl.tensor, lhs_m: tl.tensor, gather: tl.tensor,
     rhs: tl.tensor, rhs_g: tl.tensor, rhs_k: tl.tensor, rhs_n: tl.tensor,
-    bounds: tl.tensor, tile_ends: tl.tensor, tile_groups: tl.tensor,
+    bounds: tl.tensor, table: tl.tensor, tile_count: tl.tensor,
     groups: tl.tensor, rows: tl.tensor, k: tl.tensor, n: tl.tensor, tensors: tl.tuple,
     EPILOGUE: tl.constexpr, OPTION: tl.constexpr, COVERS_REST: tl.constexpr, PARTS: tl.constexpr,
     K_MAJOR: tl.constexpr, PRECISION: tl.constexpr,
@@ -128,14 +126,14 @@ def _row_product_kernel(
     # fmt: on
     SPAN: tl.constexpr = WIDTH // PARTS
     program, programs = tl.program_id(0), tl.num_programs(0)
-    down, across = tl.load(tile_ends + groups - 1).to(tl.int32), tl.cdiv(n, SPAN)
+    down, across = tl.load(tile_count).to(tl.int32), tl.cdiv(n, SPAN)
     ys, xs, terms = tl.arange(0, HEIGHT), tl.arange(0, WIDTH), tl.arange(0, DEPTH)
 
     # What is hoisted out of this loop takes registers that the accumulator needs.
     count = down * across
     for index in tl.range(program, count, programs, flatten=FLATTEN, disable_licm=not FLATTEN):
         y, x = banded(index, down, across)
-        group, start, height = locate(y, bounds, tile_ends, tile_groups, HEIGHT)
+        group, start, height = locate(y, table)
         column = x * SPAN
 
         if isinstance(lhs, tl.tensor):

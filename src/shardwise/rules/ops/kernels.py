@@ -6,14 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.ops import dense
+from shardwise.ops import dense, fused
 from shardwise.ops.attention import attention
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
 from shardwise.ops.softmax import scaled_softmax
 from shardwise.ops.softmax.api import window_bounds
 from shardwise.rules.declaration import REPLICATED, Declaration, Site
-from shardwise.rules.factors import Dims, Factor, broadcast_to, whole, whole_along
+from shardwise.rules.factors import Dims, Factor, broadcast_to, free, whole, whole_along
 from shardwise.rules.ops import lookup, products
 from shardwise.rules.registry import Op, declares
 
@@ -270,3 +270,22 @@ def _attention(
         sink: [heads],
     }
     return Declaration(operands, [[tokens, heads, value_size]])
+
+
+@declares(fused.rms_norm)
+def _rms_norm(op: Op, x: Tensor, weight: Tensor, eps: float, offset: float) -> Declaration:
+    dims = whole_along(x.shape, [-1])
+    return Declaration({x: dims}, [dims])
+
+
+@declares(fused.rotary)
+def _rotary(op: Op, x: Tensor, cos: Tensor, sin: Tensor) -> Declaration:
+    rows, _heads, tokens, _size = dims = whole_along(x.shape, [-1])
+    table = broadcast_to(cos.shape, [rows, tokens, *whole(cos.shape[2:])])
+    return Declaration({x: dims, cos: table, sin: table}, [dims], linear=[[x]])
+
+
+@declares(fused.gated)
+def _gated(op: Op, gates: Tensor, ups: Tensor, activation: str) -> Declaration:
+    dims = free(gates.shape)
+    return Declaration({gates: dims, ups: dims}, [dims], linear=[[ups]])

@@ -5,7 +5,7 @@ import datetime
 import importlib.util
 import math
 import os
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import nn
@@ -42,15 +42,18 @@ def prepare_run(options: TrainOptions, data_options: DataOptions, world_size: in
     assert options.model and options.out
     folder = RunFolder(expanded(options.out).absolute())
     folder.check_usable()
+    state, device_type = newest_state(folder) or {}, _choose_device(options)
+    dtype = options.dtype or state.get("settings", {}).get("dtype") or _best_dtype(device_type)
+    options = dataclasses.replace(options, dtype=dtype)
     spec = tried_spec(load_config(options.model), options, data_options.seq_len, world_size)
     _check_positions(spec)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else spec.dims.mesh.size
-    device_type = _choose_device(options, local_ranks)
+    _check_gpus(device_type, local_ranks)
     if local_ranks > 1 and not world_size:
         check_process_count(local_ranks)
         warm_up()
 
-    state, origin = newest_state(folder) or {}, Origin(options.model, folder.root)
+    origin = Origin(options.model, folder.root)
     if origin.is_local:
         origin.check_fits(spec.meta_model())
     date = data_options.date or state.get("date") or datetime.date.today().isoformat()
@@ -119,16 +122,23 @@ def _check_positions(spec: TrainSpec) -> None:
         )
 
 
-def _choose_device(options: TrainOptions, local_ranks: int) -> str:
-    gpus = torch.cuda.device_count()
-    if options.device == "cpu" or (options.device == "auto" and not gpus):
-        return "cpu"
-    if gpus < local_ranks:
+def _choose_device(options: TrainOptions) -> str:
+    if options.device == "auto":
+        return "cuda" if torch.cuda.device_count() else "cpu"
+    return options.device
+
+
+def _best_dtype(device_type: str) -> Literal["fp32", "bf16"]:
+    on_gpu = device_type == "cuda" and torch.cuda.is_available()
+    return "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
+
+
+def _check_gpus(device_type: str, local_ranks: int) -> None:
+    if device_type == "cuda" and (gpus := torch.cuda.device_count()) < local_ranks:
         raise UsageError(
             f"This layout needs {local_ranks} GPUs on this machine, but torch sees {gpus}. "
             "Lower the degrees, or rehearse with --device cpu."
         )
-    return "cuda"
 
 
 def _tokenize(

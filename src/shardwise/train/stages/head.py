@@ -5,6 +5,7 @@ shows what it does to its logits.
 """
 
 import functools
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,10 +19,12 @@ from shardwise.layout import Layout, Mesh, Partial, Replicate, Shard
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor, whole
 from shardwise.train.linear import Linear
+from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.loss import Logits, chunk_size, summed_cross_entropy
 from shardwise.train.stages.micro_batch import MicroBatch
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
+_BYTES_A_PLAIN_LOGIT = 16  # torch's loss keeps several copies in fp32
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,10 @@ class _Finish:
 
 class Head:
     def __init__(
-        self, module: Any, mode: str, mesh: Mesh, rank: int, seq_len: int, device: torch.device
+        self, module: Any, spec: TrainSpec, mesh: Mesh, rank: int, device: torch.device
     ) -> None:
+        mode = spec.paths.head
         self._module, self._mode, self._mesh = module, mode, mesh
-        self._chunk = chunk_size(seq_len)
         self._hidden: Tensor | None = None
         self._finish: _Finish | None = None
         if mode == "whole":
@@ -59,6 +62,10 @@ class Head:
         if mode == "fused" and type(module) is not Linear:
             raise UsageError(f"its head is a {type(module).__name__}, not a linear layer")
         rows = len(module.weight)
+        # The planner's meta tensors stand for the device that it was asked about.
+        on_gpu = spec.options.device != "cpu" if device.type == "meta" else device.type != "cpu"
+        itemsize = spec.compute_dtype.itemsize if mode == "fused" else _BYTES_A_PLAIN_LOGIT
+        self._chunk = chunk_size(math.ceil(rows / mesh.size) * itemsize, on_gpu=on_gpu)
         (ids,) = Layout([rows], mesh, [Shard(0)]).part(rank).spans
         self._first_id = ids[0].start if ids else 0
         # Of the tokens that train beside LoRA, those whose logits this rank computes.

@@ -3,17 +3,24 @@
 Shapes: T tokens, C tokens of a chunk, H hidden size, V rows of the vocabulary on this rank.
 """
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from shardwise.layout import Mesh
+from shardwise.ops import fused
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.linear import linear
 
-_MOST_TOKENS = 1024
+# The most that a chunk's logits take. Each chunk reads and writes the head's whole gradient, which
+# on a GPU costs as much as the products of a thousand tokens.
+_CPU_BYTES, _GPU_BYTES = 64 << 20, 1 << 30
+# cuBLAS is several times slower unless the rows of the logits are whole 16-byte vectors.
+_ALIGNMENT = 16
 
 
 @dataclass(frozen=True)
@@ -28,12 +35,13 @@ class Logits:
     cap: float | None
     """A soft cap, which comes after the scale."""
     chunk: int
+    """The most tokens at a time, the same on all these ranks."""
     added_rows: Tensor | None = None
     """The rows of this rank to whose outputs something is added."""
 
 
-def chunk_size(seq_len: int) -> int:
-    return min(max(seq_len // 4, 1), _MOST_TOKENS)
+def chunk_size(bytes_a_token: int, *, on_gpu: bool) -> int:
+    return max((_GPU_BYTES if on_gpu else _CPU_BYTES) // bytes_a_token, 1)
 
 
 def summed_cross_entropy(
@@ -65,66 +73,81 @@ class _CrossEntropy(torch.autograd.Function):
         targets: Tensor,
         head: Logits,
     ) -> Any:
-        wants_hidden, wants_weight, wants_bias, wants_added = ctx.needs_input_grad[:4]
+        wants_hidden, wants_weight, wants_bias, wants_added = wants = ctx.needs_input_grad[:4]
+        rows, own_targets = len(weight_VH), targets - head.first_id
+        if not weight_VH.is_cpu and (padding := -rows % _ALIGNMENT):
+            # The outputs of these rows are zero and stay so, and thus add to no gradient.
+            weight_VH = F.pad(weight_VH, (0, 0, 0, padding))
+            bias = None if bias is None else F.pad(bias, (0, padding))
         grad_TH = torch.empty_like(hidden_TH) if wants_hidden else None
-        grad_VH = torch.zeros_like(weight_VH, dtype=torch.float32) if wants_weight else None
-        grad_V = torch.zeros_like(bias, dtype=torch.float32) if wants_bias else None
+        grad_V = hidden_TH.new_zeros(rows, dtype=torch.float32) if wants_bias else None
         grad_added = torch.empty_like(added) if wants_added else None
-        total = hidden_TH.new_zeros((), dtype=torch.float64)
-        for start in range(0, len(hidden_TH), head.chunk):
-            chunk = slice(start, start + head.chunk)
-            logits_CV = linear(hidden_TH[chunk], weight_VH, bias).float()
+        grad_VH, total = None, hidden_TH.new_zeros((), dtype=torch.float64)
+        for chunk in _even_chunks(len(hidden_TH), head.chunk):
+            padded = linear(hidden_TH[chunk], weight_VH, bias)
+            outputs_CV = padded[:, :rows]
             if head.added_rows is not None:
-                logits_CV.index_add_(1, head.added_rows, added[chunk].float())
-            losses, grad_CV = _capped(logits_CV, targets[chunk], head)
-            if grad_added is not None:
-                grad_added[chunk] = grad_CV[:, head.added_rows]
+                outputs_CV.index_add_(1, head.added_rows, added[chunk])
+            losses = _losses(outputs_CV, own_targets[chunk], head, leaves_gradient=any(wants))
             total += losses.sum(dtype=torch.float64)
+            if grad_added is not None:
+                grad_added[chunk] = outputs_CV[:, head.added_rows]
             if grad_V is not None:
-                grad_V += grad_CV.sum(dim=0)
-            grad_CV = grad_CV.to(hidden_TH.dtype)
+                grad_V += outputs_CV.sum(dim=0, dtype=torch.float32)
             if grad_TH is not None:
-                grad_TH[chunk] = linear(grad_CV, weight_VH.T)
-            if grad_VH is not None and hidden_TH.dtype == torch.float32:
-                grad_VH.addmm_(grad_CV.T, hidden_TH[chunk])
-            elif grad_VH is not None:
-                grad_VH += linear(grad_CV.T, hidden_TH[chunk].T)
-        ctx.gradients, ctx.scale, ctx.dtype = (
-            [grad_TH, grad_VH, grad_V, grad_added],
-            head.scale,
-            weight_VH.dtype,
-        )
+                grad_TH[chunk] = linear(padded, weight_VH.T)
+            if wants_weight:
+                grad_VH = _add_product(grad_VH, padded.T, hidden_TH[chunk])
+            del padded, outputs_CV  # before the next chunk's are made
+        if wants_weight:
+            grad_VH = torch.zeros_like(weight_VH) if grad_VH is None else grad_VH
+            grad_VH = grad_VH if len(grad_VH) == rows else grad_VH[:rows]
+        ctx.gradients = [grad_TH, grad_VH, grad_V, grad_added]
+        ctx.scale, ctx.dtype = head.scale, weight_VH.dtype
         return total.float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        scale = grad * ctx.scale
-        return (*(g if g is None else g.mul_(scale).to(ctx.dtype) for g in gradients), None, None)
+        scale = (grad * ctx.scale).view(1)  # With no dimension, it would be rounded to 16 bits.
+
+        def scaled(x: Tensor) -> Tensor:
+            out = x if x.dtype == ctx.dtype else torch.empty_like(x, dtype=ctx.dtype)
+            return torch.mul(x, scale, out=out)
+
+        return (*(None if x is None else scaled(x) for x in gradients), None, None)
 
 
-def _capped(outputs_CV: Tensor, targets: Tensor, head: Logits) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient by the head's scaled outputs."""
-    if head.cap is None:
-        scaled = outputs_CV if head.scale == 1 else outputs_CV.mul_(head.scale)
-        return _losses_and_gradient(scaled, targets, head)
-    tanh = outputs_CV.mul_(head.scale / head.cap).tanh_()
-    losses, grad_CV = _losses_and_gradient(tanh * head.cap, targets, head)
-    return losses, grad_CV.mul_(tanh.square_().neg_().add_(1))
+def _even_chunks(tokens: int, most: int) -> list[slice]:
+    size = math.ceil(tokens / math.ceil(tokens / most)) if tokens else 1
+    return [slice(start, start + size) for start in range(0, tokens, size)]
 
 
-def _losses_and_gradient(logits_CV: Tensor, targets: Tensor, head: Logits) -> tuple[Tensor, Tensor]:
-    """Each token's loss, and its gradient by the logits, in the logits' own memory."""
-    comm = Communicator.along(head.mesh, head.mesh.names, "cross_entropy")
-    if logits_CV.shape[1] == 0:
-        comm.all_reduce(logits_CV.new_full(targets.shape, -torch.inf), "max")
-        mass, chosen = comm.all_reduce(logits_CV.new_zeros(2, len(targets)))
-        return mass.log() - chosen, logits_CV
-    logits_CV -= comm.all_reduce(logits_CV.amax(dim=1), "max")[:, None]
-    local_ids = (targets - head.first_id)[:, None]
-    is_here = (local_ids >= 0) & (local_ids < logits_CV.shape[1])
-    local_ids = local_ids * is_here
-    chosen = logits_CV.gather(1, local_ids).masked_fill(~is_here, 0)[:, 0]
-    mass, chosen = comm.all_reduce(torch.stack([logits_CV.exp_().sum(dim=1), chosen]))
-    logits_CV /= mass[:, None]
-    return mass.log() - chosen, logits_CV.scatter_add_(1, local_ids, -is_here.float())
+def _losses(outputs_CV: Tensor, targets: Tensor, head: Logits, *, leaves_gradient: bool) -> Tensor:
+    """Each token's loss. Its gradient by the scaled outputs may be left in their memory."""
+    kernels, finish = fused.kernels_for(outputs_CV), (head.scale, head.cap)
+    if outputs_CV.numel():
+        sums = kernels.logit_sums(outputs_CV, targets, *finish)
+    else:
+        sums = targets.new_zeros(2, len(targets), dtype=torch.float32)
+        sums[0] = -torch.inf
+    lse, chosen = sums
+    if head.mesh.size > 1:
+        comm = Communicator.along(head.mesh, head.mesh.names, "cross_entropy")
+        by_rank = torch.stack(comm.all_gather(sums, [sums.shape] * comm.size))
+        lse, chosen = by_rank[:, 0].logsumexp(0), by_rank[:, 1].sum(0)
+    if leaves_gradient and outputs_CV.numel():
+        kernels.logit_gradient_(outputs_CV, targets, lse, *finish)
+    return lse - chosen
+
+
+def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
+    """`total + a @ b` in fp32, in the memory of `total` if there is one."""
+    if a.dtype == torch.float32 and total is not None:
+        return total.addmm_(a, b)
+    if a.dtype == torch.float32 or a.is_cpu:
+        product = linear(a, b.T)
+        return product.float() if total is None else total.add_(product)
+    if total is None:
+        return torch.mm(a, b, out_dtype=torch.float32)
+    return torch.addmm(total, a, b, out_dtype=torch.float32, out=total)

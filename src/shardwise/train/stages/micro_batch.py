@@ -7,6 +7,7 @@ import torch
 
 from shardwise.data import NO_LOSS, Batch
 from shardwise.model.documents import Documents
+from shardwise.ops.operands import upload
 
 # Lengths are rounded up to this, so that few shapes need plans and kernels.
 _LENGTH_STEP = 32
@@ -22,9 +23,9 @@ class MicroBatch(Documents):
     """Inputs on the device, with all that depends on their values worked out on the host."""
 
     def __init__(self, batch: Batch, device: torch.device) -> None:
-        self.input_ids = batch.input_ids.to(device)
-        self.position_ids = batch.position_ids.to(device)
-        self.real = batch.real.to(device)
+        self.input_ids = upload(batch.input_ids, device)
+        self.position_ids = upload(batch.position_ids, device)
+        self.real = upload(batch.real, device)
         self.has_padding = not bool(batch.real.all())
 
         rows = []
@@ -36,9 +37,9 @@ class MicroBatch(Documents):
 
         next_labels = torch.nn.functional.pad(batch.labels[:, 1:], (0, 1), value=NO_LOSS).flatten()
         predicting = (next_labels != NO_LOSS).nonzero().flatten()
-        self.predicting = predicting.to(device)
+        self.predicting = upload(predicting, device)
         """The tokens, counted over all rows, whose prediction carries loss."""
-        self.targets = next_labels[predicting].to(device)
+        self.targets = upload(next_labels[predicting], device)
 
         self.loss: torch.Tensor | None = None
         """Summed over the tokens. Only the last stage knows it."""

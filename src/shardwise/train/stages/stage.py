@@ -15,6 +15,7 @@ from shardwise.layout import Layout, Replicate, Shard
 from shardwise.model import documents
 from shardwise.model.attention import register_packed_attention
 from shardwise.model.experts import experts_forward
+from shardwise.model.fusion import fuse
 from shardwise.parallel.pipeline_parallel import StageEnd, cut_stage, remove_tensors
 from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
@@ -70,7 +71,7 @@ class Stage(nn.Module):
         self._wrap_layers()
         if self.is_last:
             head = structure.head and self.get_submodule(structure.head)
-            self._head = Head(head, spec.paths.head, tensor_mesh, rank, spec.seq_len, device)
+            self._head = Head(head, spec, tensor_mesh, rank, device)
 
     def begin_step(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
         """Each forward pass takes the next micro-batch."""
@@ -112,7 +113,9 @@ class Stage(nn.Module):
         if spec.paths.attention and spec.survey.attention:
             if not compat.takes_other_attention(model):
                 raise UsageError("it does not use transformers' attention interface")
-            compat.set_attention(model, register_packed_attention(spec.options.attention))
+            compat.set_attention(model, register_packed_attention())
+        if spec.paths.fusion:
+            fuse(self)
         for module in self.modules():
             if type(module) is nn.Linear:
                 module.__class__ = Linear

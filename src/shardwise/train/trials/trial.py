@@ -48,9 +48,9 @@ def tried_spec(
     config: "PreTrainedConfig", options: TrainOptions, seq_len: int, world_size: int | None = None
 ) -> TrainSpec:
     """Refuses a model or an option for which the trainer does not give transformers' answer."""
-    trial = _Trial(config, options.attention)
+    trial = _Trial(config)
     try:
-        findings = cache.remembered(config, options.attention, trial.find)
+        findings = cache.remembered(config, "paths", trial.find)
         spec = TrainSpec.of(config, findings, options, seq_len, world_size)
         _verify(trial, spec)
     finally:
@@ -61,7 +61,7 @@ def tried_spec(
 def tried_with_tokens(spec: TrainSpec, tokens: Sequence[int]) -> TrainSpec:
     """Raises UsageError if this model's embedding or head does not let their rows train."""
     spec = spec.with_tokens(tokens)
-    with contextlib.closing(_Trial(spec.config, spec.options.attention)) as trial:
+    with contextlib.closing(_Trial(spec.config)) as trial:
         _verify(trial, spec)
     return spec
 
@@ -72,12 +72,12 @@ def _verify(trial: "_Trial", spec: TrainSpec) -> None:
     asked["lora_tokens"] = bool(spec.trained_token_weights)
     if features := [name for name, is_asked in asked.items() if is_asked]:
         verify = functools.partial(trial.verify, spec.findings, features)
-        cache.remembered(spec.config, f"{options.attention} {features}", verify)
+        cache.remembered(spec.config, str(features), verify)
 
 
 class _Trial:
-    def __init__(self, config: "PreTrainedConfig", kernel: str) -> None:
-        self._config, self._kernel = config, kernel
+    def __init__(self, config: "PreTrainedConfig") -> None:
+        self._config = config
         self._folder = tempfile.TemporaryDirectory(prefix="shardwise-")
         self._obstacle = "it cannot be shrunk"
         self._expected: dict[Path, Step] = {}
@@ -94,7 +94,9 @@ class _Trial:
             return Findings(survey, FastPaths(), depth=depth)
         # Experts and head first, beside the model's own attention and with one document a row.
         plain = (
-            FastPaths(False, experts, head, "off") for experts in (True, False) for head in _HEADS
+            replace(OWN_CODE, experts=experts, head=head)
+            for experts in (True, False)
+            for head in _HEADS
         )
         paths = next((each for each in plain if fault(each) is None), None)
         if paths is None:
@@ -113,6 +115,8 @@ class _Trial:
             paths, causes["apart"] = apart, fault(together) if paths.attention else None
         else:
             causes["off"] = fault(apart)
+        causes["fusion"] = fault(replace(paths, fusion=True))
+        paths = replace(paths, fusion=causes["fusion"] is None)
         notes = tuple(f"{_SLOWER[name]}: {cause}." for name, cause in causes.items() if cause)
         return Findings(survey, paths, notes, depth)
 
@@ -181,7 +185,6 @@ class _Trial:
         assert self._small
         model, packed = self._small[1], paths.packing != "off"
         rows = self._rows(Structure.of(model).sizes.vocabulary, packed=packed)
-        features |= {"attention": self._kernel}
         options = TrainOptions(batch=len(rows), router_loss=0.0, **features)
         try:
             with quietly(), torch.enable_grad():
@@ -222,6 +225,7 @@ _SLOWER = {
     "chunks": "The model's own head runs twice, on chunks of tokens",
     "whole": "The loss takes a micro-batch's logits whole, which needs more memory",
     "attention": "The model's own attention runs, which is slower and holds each document's scores",
+    "fusion": "The model's own norms, rotary embeddings and gates run, which is slower",
     "apart": "Attention modules take one document at a time, which is slower",
     "off": "Each row holds one document, as with --no-pack, because packed ones come out wrong",
     "untried": "There was no trial, so the model's own code runs throughout, one document a row",
