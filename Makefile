@@ -14,8 +14,9 @@ OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml
 demo: .venv/product
 	$(BIN)/python examples/demo.py
 
+# The suite starts many ranks, so it runs on the CPU. `make gpu-check` is for a GPU.
 test: lint
-	OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --timeout 900
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 $(BIN)/pytest -n 2 --dist loadfile --timeout 900
 
 lint: .venv/tools
 	$(BIN)/ruff check .
@@ -54,7 +55,7 @@ bench-all: bench
 
 # With the machine's own Python and packages: a GPU host may have no network.
 gpu-check:
-	$(PYTHON) scripts/gpu_check.py
+	$(PYTHON) -m scripts.gpu_check
 
 # The pure Python packages that a GPU host may lack, to copy there with the checkout.
 gpu-deps:

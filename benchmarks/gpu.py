@@ -1,7 +1,6 @@
 """The Triton kernels beside their peers on a GPU: bf16, forward plus backward, uneven routing."""
 
 from functools import partial
-from importlib.metadata import version
 
 import torch
 import torch.nn.functional as F
@@ -11,8 +10,8 @@ from transformers.models.mixtral.modeling_mixtral import MixtralExperts
 import shardwise as sw
 from benchmarks import harness
 from benchmarks.gmm import both_passes, uneven_sizes
+from benchmarks.gpu_report import DEVICE, report
 
-DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 # Tokens, hidden size, expert width, experts, top k; and the target on an H100.
 EXPERTS = {
     (8192, 2048, 768, 128, 8): "300 TFLOP/s and 1.3x transformers",
@@ -27,7 +26,9 @@ SOFTMAX = [
     ((1, 16, 4096, 4096), True),
     ((1, 2, 4096, 32768), False),
 ]
-TINY = ({(8, 16, 16, 2, 2): "none"}, [(2, 8, 16, 16)], [((1, 1, 4, 16), True)])
+# Documents, their length, query heads, key heads, head size.
+ATTENTION = [(8, 2048, 32, 8, 64), (4, 4096, 32, 8, 128), (48, 341, 32, 8, 128)]
+TINY = ({(8, 16, 16, 2, 2): "none"}, [(2, 8, 16, 16)], [((1, 1, 4, 16), True)], [(2, 4, 2, 1, 8)])
 
 
 def normal(*shape):
@@ -119,6 +120,32 @@ def gmm_row(shape, options):
     }
 
 
+def attention_row(shape, options):
+    """SDPA takes the documents as a batch, which it can only because they are of one length."""
+    documents, length, heads, kv_heads, size = shape
+    inputs = [normal(documents * length, count, size) for count in (heads, kv_heads, kv_heads)]
+    grad, ours = normal(*inputs[0].shape), partial(sw.attention, lengths=[length] * documents)
+
+    def sdpa(*operands):
+        batched = (x.unflatten(0, (documents, length)).transpose(1, 2) for x in operands)
+        out = F.scaled_dot_product_attention(*batched, is_causal=True, enable_gqa=True)
+        return out.transpose(1, 2).flatten(0, 1)
+
+    flash = "reference" if options.tiny else "torch"
+    contenders = {
+        "ours": passes(partial(ours, backend="triton"), inputs, grad),
+        "varlen flash": passes(partial(ours, backend=flash), inputs, grad),
+        "SDPA": passes(sdpa, inputs, grad),
+    }
+    assert_agree(contenders["ours"], contenders["SDPA"])
+    seconds = time_in_turns(contenders, options)
+    return {
+        "documents, length, heads, key heads, size": str(shape),
+        **rates(7 * documents * length**2 * heads * size / 1e12, seconds),
+        "vs varlen flash": harness.speedup(seconds["ours"], seconds["varlen flash"]),
+    }
+
+
 def plain_softmax(x, scale, causal):
     scores = x.float() * scale
     if causal:
@@ -156,16 +183,15 @@ def main():
     options = parser.parse_args()
     if not (options.tiny or DEVICE == "cuda"):
         parser.error("there is no CUDA device. Pass --tiny to rehearse on the CPU.")
-    experts, gmm, softmax = TINY if options.tiny else (EXPERTS, GMM, SOFTMAX)
+    experts, gmm, softmax, attention = TINY if options.tiny else (EXPERTS, GMM, SOFTMAX, ATTENTION)
     torch.manual_seed(0)
     tables = {
-        "experts, TFLOP/s": [experts_row(*case, options) for case in experts.items()],
-        "gmm, TFLOP/s": [gmm_row(shape, options) for shape in gmm],
-        "softmax, GB/s of a whole matrix": [softmax_row(*case, options) for case in softmax],
+        "experts, TFLOP/s": (experts_row(*case, options) for case in experts.items()),
+        "gmm, TFLOP/s": (gmm_row(shape, options) for shape in gmm),
+        "attention, TFLOP/s": (attention_row(shape, options) for shape in attention),
+        "softmax, GB/s of a whole matrix": (softmax_row(*case, options) for case in softmax),
     }
-    card = "A rehearsal: no figure counts" if options.tiny else torch.cuda.get_device_name()
-    libraries = (f"{name} {version(name)}" for name in ("torch", "triton", "transformers"))
-    harness.report(tables, options, ", ".join((card, *libraries)))
+    report(tables, options)
 
 
 if __name__ == "__main__":

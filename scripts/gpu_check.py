@@ -5,57 +5,40 @@ The exit status is 0 if every step passed, 1 if one did not, and 2 if it could n
 """
 
 import argparse
-import json
 import math
 import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 
+from scripts.gpu_training import Failed, Skipped, Trainings
+
 ROOT = Path(__file__).resolve().parents[1]
-STAGES = ("first-use", "suites", "training", "graphs", "kernels", "benchmarks")
+STAGES = ("first-use", "suites", "training", "graphs", "kernels", "benchmarks", "steps")
+BENCHMARKS = {"benchmarks": "gpu", "steps": "gpu_step"}
+SUITES = ("softmax", "matmul", "attention", "fused")
 DTYPES = ("bfloat16", "float16", "float32")
 # For each stage, its functions in tests/gpu/checks.py, and the dtypes to run them in.
 CHECKS = {
     "first-use": {"first_use": DTYPES},
     "graphs": dict.fromkeys(("torch_compile", "cuda_graph", "host_reads"), ("bfloat16",)),
-    "kernels": {"experts": DTYPES, "gmm": DTYPES, "softmax": DTYPES, "tf32": ("float32",)},
+    "kernels": {
+        "experts": DTYPES,
+        "gmm": DTYPES,
+        "softmax": DTYPES,
+        "attention": DTYPES,
+        "fused": DTYPES,
+        "tf32": ("float32",),
+        "torch_backend": ("bfloat16",),
+    },
 }
 # Steps that share the GPU must end by this share of the time, to leave some for the benchmarks.
-SHARED_TIME = 0.7
-MODEL = {
-    "model_type": "mixtral",
-    "architectures": ["MixtralForCausalLM"],
-    "vocab_size": 384,
-    "hidden_size": 64,
-    "intermediate_size": 96,
-    "num_hidden_layers": 2,
-    "num_attention_heads": 4,
-    "num_key_value_heads": 2,
-    "num_local_experts": 4,
-    "num_experts_per_tok": 2,
-}
-# The flags of each training run, and how far its figures may be from the CPU's.
-TRAININGS = {
-    "fp32": (["--dtype", "fp32"], 2e-3),
-    "bf16": (["--dtype", "bf16"], 5e-2),
-    "LoRA": (["--dtype", "fp32", "--lora", "16"], 2e-3),
-}
-TRAINING_STEPS = 4
-
-
-class Failed(Exception):
-    pass
-
-
-class Skipped(Exception):
-    pass
+SHARED_TIME = 0.6
 
 
 class Session:
@@ -73,18 +56,19 @@ class Session:
             "HF_HUB_OFFLINE": "1",
             "OMP_NUM_THREADS": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
-            "PYTHONWARNINGS": "error:Shardwise is using its slow reference kernels on cuda",
+            "PYTHONWARNINGS": "error:Shardwise is using its slow reference kernels on cuda,"
+            "error:Shardwise is using torch's slower kernels",
             **({"CUDA_VISIBLE_DEVICES": ""} if self.rehearse else {}),
         }
 
-    def python(self, name, *arguments):
+    def python(self, name, *arguments, **environment):
         """The output of `python arguments`, which is also kept in a file."""
         log = self.out / f"{name.replace(' ', '-')}.log"
         with log.open("w") as file:
             process = subprocess.Popen(
                 [sys.executable, "-u", *map(str, arguments)],
                 cwd=ROOT,
-                env=self.environment,
+                env=self.environment | environment,
                 stdout=file,
                 stderr=subprocess.STDOUT,
                 start_new_session=True,
@@ -128,7 +112,7 @@ class Session:
             raise Skipped(f"this Python lacks {' and '.join(missing)}")
         pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
         chosen = "triton and window_is_inclusive" if self.rehearse else "triton"
-        folders = ["tests/ops/softmax", "tests/ops/matmul"]
+        folders = [f"tests/ops/{op}" for op in SUITES]
         if self.rehearse:
             folders = ["tests/ops/softmax/test_cases.py"]
         listing = self.python(name, *pytest, "--collect-only", "-k", chosen, *folders)
@@ -144,44 +128,10 @@ class Session:
         with ThreadPoolExecutor(shares) as pool:
             return "\n".join(pool.map(run_share, range(shares)))
 
-    def training(self, name, flags, tolerance):
-        """A small Mixtral from fresh weights must follow the same course as on the CPU."""
-        runs = []
-        with tempfile.TemporaryDirectory() as temporary:
-            model, data = write_training_inputs(Path(temporary))
-            for side, device in (("cpu", "cpu"), ("gpu", "cpu" if self.rehearse else "cuda")):
-                out = Path(temporary) / side
-                self.python(
-                    f"{name} {side}",
-                    *("-m", "shardwise", "train", "--model", model, "--data", data, "--out", out),
-                    *("--steps", TRAINING_STEPS, "--batch", 4, "--seq-len", 128, "--lr", 1e-3),
-                    *("--attention", "shardwise", "--device", device, *flags),
-                )
-                runs.append(list(map(json.loads, (out / "metrics.jsonl").read_text().splitlines())))
-        compare_runs(*runs, tolerance)
-
-    def benchmarks(self, name):
-        rounds = ["--rounds", 1 if self.rehearse else 5]
-        results = ["--json", self.out / "benchmarks.json"]
-        return self.python(name, "-m", "benchmarks.gpu", *self.tiny, *rounds, *results)
-
-
-def write_training_inputs(folder):
-    model, data = folder / "model", folder / "data.jsonl"
-    model.mkdir()
-    (model / "config.json").write_text(json.dumps(MODEL))
-    texts = (" ".join(f"{n} times {i} is {n * i}." for i in range(5)) for n in range(100))
-    data.write_text("".join(json.dumps({"text": text}) + "\n" for text in texts))
-    return model, data
-
-
-def compare_runs(cpu, gpu, tolerance):
-    if not len(cpu) == len(gpu) == TRAINING_STEPS:
-        raise Failed(f"{len(cpu)} steps on the CPU and {len(gpu)} on the GPU, of {TRAINING_STEPS}")
-    for right, ours in zip(cpu, gpu, strict=True):
-        for key in ("loss", "grad_norm"):
-            if not math.isclose(ours[key], right[key], rel_tol=tolerance):
-                raise Failed(f"step {right['step']}: {key} is {ours[key]}, the CPU's {right[key]}")
+    def benchmarks(self, name, module):
+        rounds = ["--rounds", 1 if self.rehearse else 3]
+        results = ["--json", self.out / f"{module}.json"]
+        return self.python(name, "-m", f"benchmarks.{module}", *self.tiny, *rounds, *results)
 
 
 def check_steps(session, stages):
@@ -205,8 +155,7 @@ def shared_steps(session, stages):
     """Those that may use the GPU at the same time, the longest first."""
     steps = {"op suites": session.suites} if "suites" in stages else {}
     if "training" in stages:
-        for name, (flags, tolerance) in list(TRAININGS.items())[: 1 if session.rehearse else None]:
-            steps[f"training {name}"] = partial(session.training, flags=flags, tolerance=tolerance)
+        steps |= Trainings(session).steps()
     return steps | check_steps(session, stages)
 
 
@@ -243,8 +192,9 @@ def main():
     passed = session.run(check_steps(session, ahead))
     passed &= session.run(shared_steps(session, [s for s in options.only if s not in ahead]))
     session.deadline = start + options.seconds
-    if "benchmarks" in options.only:
-        passed &= session.run({"benchmarks": session.benchmarks})
+    for stage, module in BENCHMARKS.items():
+        if stage in options.only:
+            passed &= session.run({stage: partial(session.benchmarks, module=module)})
     what = "The rehearsal on the CPU" if options.rehearse else "The GPU check"
     verdict = "passed" if passed else "FAILED"
     print(f"{what} {verdict} in {time.monotonic() - start:.0f} s. Logs are in {session.out}.")

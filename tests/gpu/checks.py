@@ -16,6 +16,7 @@ import torch
 import shardwise as sw
 from shardwise.ops import backends
 from shardwise.ops.experts import lora_experts
+from shardwise.ops.fused import reference as fused_reference
 
 
 @dataclass(frozen=True)
@@ -50,21 +51,21 @@ def assert_close(found, expected, rounding):
         torch.testing.assert_close(ours.double(), right.double(), rtol=0, atol=bound, msg=name)
 
 
-def assert_right_and_repeats(op, inputs, setting, rounding=None):
+def assert_right_and_repeats(op, inputs, setting, rounding=None, backend="triton", repeats=20):
     """`op` takes the inputs and a back end. A race would show as a run that differs."""
-    ours = partial(op, backend="triton")
+    ours = partial(op, backend=backend)
     grad = torch.randn_like(ours(*inputs))
     found = differentiate(ours, inputs, grad)
     wide = [tensor.detach().double().requires_grad_() for tensor in inputs]
     expected = differentiate(partial(op, backend="reference"), wide, grad)
     assert_close(found, expected, rounding or setting.dtype)
-    for _ in range(1 if setting.tiny else 20):
+    for _ in range(min(repeats, 1) if setting.tiny else repeats):
         assert all(map(torch.equal, differentiate(ours, inputs, grad), found)), "runs differ"
 
 
 def first_use(setting):
     """Without this, the other checks could pass on the reference."""
-    for op in ("gmm", "experts", "softmax"):
+    for op in ("gmm", "experts", "softmax", "attention", "fused"):
         reason = backends.obstacle(op, "triton", setting.device, setting.dtype)
         assert reason is None, f"{op}: {reason}"
 
@@ -94,9 +95,7 @@ def tf32(setting):
 
 
 def experts(setting):
-    tokens, hidden, width, count, rank = (
-        (5, 8, 4, 3, 2) if setting.tiny else (6000, 528, 400, 9, 16)
-    )
+    tokens, hidden, width, count, rank = (5, 8, 4, 3, 2) if setting.tiny else (6000, 528, 400, 9, 8)
     ids = setting.uneven_ids(tokens, 2, count)
 
     def matrices(outputs, terms):
@@ -130,6 +129,76 @@ def softmax(setting):
         assert_right_and_repeats(masked, [x, sink], setting)
 
 
+def attention(setting, backend="triton", repeats=20):
+    """Each row of the tile table, with every option, and with few and many programs."""
+    cases = [
+        # query heads, key heads, their sizes, and options
+        (32, 16, 64, 64, {}),
+        (8, 2, 128, 128, {"window": 300}),
+        (4, 4, 192, 128, {"softcap": 3.0}),
+        (3, 1, 20, 36, {"window": 5}),
+        (2, 1, 512, 512, {}),
+    ]
+    lengths = [3, 0, 6] if setting.tiny else [1, 3000, 0, 127, 129, 1024, 700, 64, 2]
+    for place, (heads, kv_heads, size, value_size, options) in enumerate(cases):
+        if setting.tiny and place != 3:
+            continue
+        shapes = [(heads, size), (kv_heads, size), (kv_heads, value_size)]
+        inputs = [setting.normal(sum(lengths), *shape) for shape in shapes]
+        inputs += [setting.normal(heads)] * (place % 2)
+
+        def attend(q, k, v, sink=None, options=options, **named):
+            return sw.attention(q, k, v, lengths, sink=sink, **options, **named)
+
+        assert_right_and_repeats(attend, inputs, setting, None, backend, repeats)
+
+
+def torch_backend(setting):
+    """What runs where Triton cannot. Flash attention's atomics let its last bits vary."""
+    if not setting.tiny:
+        attention(setting, "torch", repeats=0)
+    for m, k, n in [(9, 8, 16)] if setting.tiny else [(20000, 1040, 784), (999, 333, 77)]:
+        sizes = setting.uneven_ids(m, 1, 12).flatten().bincount(minlength=13)[:12]
+        op = partial(sw.gmm, group_sizes=sizes, group_offset=1)
+        for rhs in (setting.normal(10, k, n), setting.normal(10, n, k).mT):
+            assert_right_and_repeats(op, [setting.normal(m, k), rhs], setting, None, "torch", 1)
+
+
+def fused(setting):
+    rows = 3 if setting.tiny else 5001
+
+    def compare(function, *operands):
+        kernels = backends.load("fused", "triton", setting.device, setting.dtype)
+        plain = [x.detach() for x in operands]
+        found = function(kernels, *(x.clone() for x in plain))
+        assert_close(found, function(fused_reference, *(x.double() for x in plain)), setting.dtype)
+        assert all(map(torch.equal, function(kernels, *plain), found)), "runs differ"
+
+    def norm(kernels, x, grad, weight):
+        out, inverse = kernels.norm(x, weight, 0.1, 1.0)
+        return out, *kernels.norm_backward(grad, x, weight, inverse, 1.0, True)
+
+    def gate(kernels, x, grad, ups):
+        return kernels.gate(x, ups, "gelu_tanh"), *kernels.gate_backward(grad, x, ups, "silu")
+
+    def rotate(kernels, *operands):
+        return [kernels.rotate(*operands, transposed) for transposed in (False, True)]
+
+    def loss(kernels, outputs, cap):
+        targets = torch.arange(len(outputs), device=outputs.device) * 211 - 1
+        sums = kernels.logit_sums(outputs, targets, 3.0, cap)
+        kernels.logit_gradient_(outputs, targets, sums[0], 3.0, cap)
+        return *sums, outputs
+
+    for width in (20,) if setting.tiny else (128, 2880, 16384):
+        compare(norm, *setting.normal(2, rows, width), setting.normal(width))
+        compare(gate, *setting.normal(3, rows, width))
+    for size, rotated in ((128, 128), (80, 20)):
+        compare(rotate, setting.normal(2, rows, 6, size), *setting.normal(2, 2, rows, rotated))
+    for width, cap in ((9, None),) if setting.tiny else ((49155, None), (262144, 5.0)):
+        compare(partial(loss, cap=cap), setting.normal(min(rows, 300), width))
+
+
 class Layer:
     """A router and every kind of expert. The routing is made in the middle of the graph."""
 
@@ -148,6 +217,8 @@ class Layer:
         weights = sw.scaled_softmax(logits.gather(1, ids), backend="triton")
         operands = (ids, weights, gate_up, down)
         x = sw.experts(x, *operands, backend="triton")
+        heads = x.unflatten(1, (-1, 16))
+        x = x + sw.attention(heads, heads, heads, [2, len(x) - 2], backend="triton").flatten(1)
         x = lora_experts(x, *operands, down_lora=(a, b), backend="triton")
         sizes = (ids[:, :1] == torch.arange(self.count, device=x.device)).sum(0)
         x = sw.gmm(x, down[1:], sizes, group_offset=1, existing_out=x, backend="triton")
@@ -177,6 +248,33 @@ def composed_step(setting):
     return partial(differentiate, lambda *_: module(x, ids, weights), inputs, x.detach())
 
 
+def micro_batch_step(setting):
+    """The trainer's forward and backward pass, from a batch on the host with new documents."""
+    from transformers import AutoConfig
+
+    from shardwise.train.options import TrainOptions
+    from shardwise.train.stages.assembly import build_stage
+    from shardwise.train.stages.micro_batch import MicroBatch
+    from shardwise.train.trials.rows import RandomRows
+    from shardwise.train.trials.trial import tried_spec
+
+    if setting.tiny:
+        return lambda: None  # CI counts these waits on meta tensors.
+    sizes = {"vocab_size": 99, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
+    config = AutoConfig.for_model("mixtral", num_attention_heads=4, num_key_value_heads=2, **sizes)
+    stage = build_stage(tried_spec(config, TrainOptions(batch=2), 43), 0, setting.device)
+    for parameter in stage.parameters():
+        torch.nn.init.normal_(parameter, std=0.1)
+
+    def step(rows):
+        batch = RandomRows(4, 43, 99, packed=True).batch(rows)
+        stage.begin_step([MicroBatch(batch, setting.device)], 1.0)
+        stage(torch.empty(0)).backward()
+
+    step([0, 1])  # The first one reads what the model does to its logits.
+    return partial(step, [3, 2])
+
+
 @contextlib.contextmanager
 def host_reads_raise():
     torch.cuda.set_sync_debug_mode("error")
@@ -190,7 +288,7 @@ def host_reads_raise():
 
 
 def host_reads(setting):
-    for step in (Layer(setting).step, composed_step(setting)):
+    for step in (Layer(setting).step, composed_step(setting), micro_batch_step(setting)):
         with contextlib.nullcontext() if setting.tiny else host_reads_raise():
             step()
 
@@ -227,7 +325,10 @@ def torch_compile(setting):
 
 CHECKS = {
     check.__name__: check
-    for check in (first_use, gmm, tf32, experts, softmax, host_reads, cuda_graph, torch_compile)
+    for check in (
+        *(first_use, gmm, tf32, experts, softmax, attention, fused, torch_backend),
+        *(host_reads, cuda_graph, torch_compile),
+    )
 }
 
 

@@ -23,9 +23,12 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from shardwise.ops.attention import triton as attention
+from shardwise.ops.attention.packing import Options, Packing
 from shardwise.ops.experts import triton as experts
 from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import route
+from shardwise.ops.fused import triton as fused
 from shardwise.ops.gmm import triton as gmm
 from shardwise.ops.softmax import triton as softmax
 from shardwise.ops.triton import cards
@@ -78,6 +81,25 @@ def run_softmax(keys, dtype=torch.bfloat16, mask=None, causal=False, sink=False)
     softmax.backward(x, out, 0.125, *band)
 
 
+def run_attention(size=128, dtype=torch.bfloat16, heads=32, value_size=None, **options):
+    tokens, sink = 16384, empty(heads, dtype=torch.float32) if options else None
+    shapes = ((heads, size), (8, size), (8, value_size or size))
+    q, k, v = (empty(tokens, *shape, dtype=dtype) for shape in shapes)
+    settings = Packing((tokens,)), Options(0.1, options.get("window"), options.get("softcap"))
+    out, lse = attention.forward(q, k, v, sink, *settings)
+    attention.backward(out, q, k, v, out, lse, *settings)
+
+
+def run_fused(width=4096, dtype=torch.bfloat16, cap=None):
+    x, table = empty(4096, width, dtype=dtype), empty(1, 4096, 128, dtype=dtype)
+    _, inverse = fused.norm(x, x[0], 1e-6, 0.0)
+    fused.norm_backward(x, x, x[0], inverse, 0.0, True)
+    fused.rotate(empty(1, 4096, 32, 128, dtype=dtype), table, table, False)
+    fused.gate_backward(fused.gate(x, x, "silu"), x, x, "silu")
+    outputs, targets = empty(4096, 128256, dtype=dtype), empty(4096, dtype=torch.int64)
+    fused.logit_gradient_(outputs, targets, fused.logit_sums(outputs, targets, 1.0, cap), 1.0, cap)
+
+
 def with_tf32(run):
     torch.set_float32_matmul_precision("high")
     run(torch.float32)
@@ -106,6 +128,17 @@ WORKLOADS = {
     "experts-unaligned": partial(run_experts, widths=(1001, 777)),
     "experts-single-column": partial(run_experts, widths=(1, 1)),
     "experts-lora-single-column": partial(run_experts, rank=1, widths=(1, 1)),
+    "attention": run_attention,
+    "attention-64": partial(run_attention, 64),
+    **{
+        f"attention-{size}-{name}": partial(run_attention, size, dtype, window=128, softcap=50.0)
+        for size in (20, 64, 128, 256, 512)
+        for name, dtype in (("bf16", torch.bfloat16), ("fp32", torch.float32))
+        if (size, name) != (512, "fp32")
+    },
+    "attention-latent": partial(run_attention, 192, heads=8, value_size=128),
+    "fused": run_fused,
+    "fused-widest": partial(run_fused, 16384, torch.float32, cap=30.0),
     "softmax": partial(run_softmax, 1024),
     "softmax-causal": partial(run_softmax, 4096, mask=torch.uint8, causal=True, sink=True),
     "softmax-longest": partial(run_softmax, softmax.LONGEST_IN_REGISTERS, mask=torch.bfloat16),

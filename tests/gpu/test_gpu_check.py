@@ -8,14 +8,14 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from scripts import gpu_check
+from scripts import gpu_check, gpu_training
 from tests.gpu import checks
 from tests.gpu.device import needs_triton
 
 
 def run_script(*arguments):
-    command = [sys.executable, gpu_check.__file__, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True)
+    command = [sys.executable, "-m", gpu_check.__name__, *map(str, arguments)]
+    return subprocess.run(command, cwd=gpu_check.ROOT, capture_output=True, text=True)
 
 
 @pytest.fixture
@@ -28,9 +28,9 @@ def test_the_rehearsal_passes_every_stage(tmp_path):
     process = run_script("--rehearse", "--jobs", 1, "--out", tmp_path)
     assert process.returncode == 0, process.stdout + process.stderr
     passed = " ".join(line for line in process.stdout.splitlines() if line.startswith("ok"))
-    for step in (*checks.CHECKS, "op suites", "training", "benchmarks"):
+    for step in (*checks.CHECKS, "op suites", "training", "benchmarks", "steps"):
         assert step in passed
-    assert len(json.loads((tmp_path / "benchmarks.json").read_text())["tables"]) == 3
+    assert len(json.loads((tmp_path / "gpu.json").read_text())["tables"]) == 4
 
 
 @needs_triton
@@ -73,11 +73,11 @@ def test_suites_are_reported_as_skipped_without_hypothesis(session, monkeypatch,
 
 @pytest.mark.parametrize("change", [{"loss": 5.1}, {"grad_norm": float("nan")}])
 def test_training_that_strays_from_the_cpus_fails(change):
-    cpu = [{"step": n, "loss": 5.0, "grad_norm": 1.0} for n in range(gpu_check.TRAINING_STEPS)]
-    gpu_check.compare_runs(cpu, cpu, 1e-3)
+    cpu = [{"step": n, "loss": 5.0, "grad_norm": 1.0} for n in range(gpu_training.STEPS)]
+    gpu_training.compare_runs(cpu, cpu, 1e-3)
     for gpu in ([*cpu[:-1], cpu[-1] | change], cpu[:-1]):
         with pytest.raises(gpu_check.Failed):
-            gpu_check.compare_runs(cpu, gpu, 1e-3)
+            gpu_training.compare_runs(cpu, gpu, 1e-3)
 
 
 @pytest.mark.parametrize(("error", "message"), [(1e-3, "result 0"), (1e-6, "runs differ")])
