@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 
-def new_group_among(ranks: tuple[int, ...]) -> torch.distributed.ProcessGroup:
+def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.ProcessGroup:
     """A process group of `ranks`, in that order, made by its members alone.
 
     `new_group(use_local_synchronization=True)` will not do: it names a group by how many the
@@ -20,7 +20,7 @@ def new_group_among(ranks: tuple[int, ...]) -> torch.distributed.ProcessGroup:
     backend, store = c10d._world.pg_map[world]
     options = [getattr(world._get_backend(kind), "options", None) for kind in world._device_types]
     timeout = next((each._timeout for each in options if each), c10d.default_pg_timeout)
-    name = "shardwise-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
+    name = f"{owner}-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
     # With a bound device torch would split the world's communicator, which every rank must join.
     bound, world.bound_device_id = world.bound_device_id, None
     try:

@@ -4,6 +4,7 @@ import bisect
 import gc
 from collections import Counter
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -11,6 +12,7 @@ from torch.profiler import ProfilerActivity, profile, record_function
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise import compat
+from shardwise.parallel.fsdp_schedule import Unsharded
 from shardwise.plan.replay import replay
 from shardwise.plan.trace import Tracer
 from shardwise.tensor.comm.transport import record_collectives
@@ -18,6 +20,7 @@ from shardwise.train.options import TrainOptions
 from shardwise.train.trainer import Trainer
 from shardwise.train.trials.rows import FullRows
 from shardwise.train.trials.trial import tried_spec
+from shardwise.train.unsharded import kept_unsharded
 from tests.models import tiny_config
 from tests.pool import run
 
@@ -47,8 +50,10 @@ def spec_of(family, sizes, seq_len, **options):
     return tried_spec(tiny_config(family, **sizes), options, seq_len)
 
 
-def _trainer(spec):
-    trainer = Trainer(spec, dist.get_rank(), torch.device("cpu"))
+def new_trainer(spec, kept):
+    """With random weights, and keeping unsharded what it is told to."""
+    with mock.patch("shardwise.train.trainer.kept_unsharded", return_value=kept):
+        trainer = Trainer(spec, dist.get_rank(), torch.device("cpu"))
     for index, held in enumerate(trainer.local_shards):
         # Replicas must agree, or ranks would route differently.
         torch.manual_seed(index)
@@ -76,11 +81,11 @@ class _Wire(TorchDispatchMode):
             return func(*args, **(kwargs or {}))
 
 
-def watch_steps(spec):
+def watch_steps(spec, kept=Unsharded.GRADIENTS):
     """This rank's peak of tensor memory, and how often a step made each (kind, bytes, ranks)."""
     gc.collect()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
-        trainer, rows = _trainer(spec)
+        trainer, rows = new_trainer(spec, kept)
         trainer.train_step(rows, 1)
         for step in range(2, 2 + _STEPS):
             with record_function(_STEP):
@@ -123,13 +128,14 @@ def _allocations(events, step=0, in_gloo=False):
         yield from _allocations(event.children, inner, in_gloo or event.name.startswith(_GLOO))
 
 
-def compare(spec):
+def compare(spec, kept=None):
     """For each stage: the predicted step, and its first rank's calls and fullest rank's peak."""
     dims, trace = spec.dims, Tracer(spec).trace(spec)
-    ranks, group = run(dims.mesh.size, watch_steps, spec), dims.dp * dims.tp
+    kept = kept_unsharded(spec, None) if kept is None else kept
+    ranks, group = run(dims.mesh.size, watch_steps, spec, kept), dims.dp * dims.tp
     for stage in range(dims.pp):
         peaks, calls = zip(*ranks[stage * group : (stage + 1) * group], strict=True)
-        predicted, counts = replay(spec, trace, stage), Counter()
+        predicted, counts = replay(spec, trace, stage, kept), Counter()
         for each, count in predicted.collectives(dims.micro_batches).items():
             counts[each.kind, each.bytes, each.ranks] += count
         yield Comparison(predicted.memory.total, max(peaks), counts, calls[0])

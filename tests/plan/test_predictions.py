@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from shardwise.model import attention
+from shardwise.parallel.fsdp_schedule import Unsharded
 from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.trace import Tracer
@@ -39,11 +40,16 @@ def more(*args, **options):
 
 
 CASES = [
-    case("llama", DENSE, dp=2, micro_batch=1),
+    case("llama", DENSE, dp=2, micro_batch=1, dtype="bf16"),
+    more("llama", DENSE, dp=2, micro_batch=1),
+    more("llama", DENSE, dp=2, micro_batch=1, kept="NOTHING"),
+    more("mixtral", MOE, dp=2, micro_batch=1, dtype="bf16", kept="WEIGHTS"),
+    more("mixtral", MOE, tp=2, etp=1, micro_batch=2, recompute=True, kept="NOTHING"),
     case("qwen2", DENSE, tp=2, sequence_parallel=True, recompute=True),
     case("llama", UNEVEN, tp=2, dtype="bf16", micro_batch=2),
-    case("mixtral", MOE, ep=2, micro_batch=1),
-    case("mixtral", MOE, dp=2, recompute=True, lora=4, dtype="bf16"),
+    case("mixtral", MOE, ep=2, micro_batch=1, kept="WEIGHTS"),
+    case("mixtral", MOE, dp=2, recompute=True, lora=4, dtype="bf16", kept="NOTHING"),
+    more("mixtral", MOE, dp=2, micro_batch=1, kept="NOTHING"),
     case("qwen3_moe", MIXED, tp=2, pp=2),
     case("qwen2", DENSE, dp=2, pp=2, batch=8, micro_batch=1, dtype="bf16"),
     case("mixtral", MOE, dp=2, tp=2, ep=2, etp=1, sequence_parallel=True),
@@ -66,7 +72,9 @@ CASES = [
 
 @pytest.mark.parametrize(("family", "sizes", "options"), CASES)
 def test_a_real_step_does_as_predicted(family, sizes, options):
-    for stage in compare(spec_of(family, sizes, 64, **options)):
+    options = dict(options)
+    kept = Unsharded[options.pop("kept")] if "kept" in options else None
+    for stage in compare(spec_of(family, sizes, 64, **options), kept):
         assert stage.predicted_calls == stage.calls
         assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
 
@@ -100,7 +108,7 @@ def test_memory_covers_packed_rows_and_a_gpus_repeated_keys(device):
     """Heads that are wider than the model, as in Qwen3, make attention's tensors count."""
     sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 2}
     spec = spec_of("llama", sizes | {"head_dim": 32}, 256, batch=2, lora=1, device=device)
-    predicted = replay(spec, Tracer(spec).trace(spec), 0).memory.total
+    predicted = replay(spec, Tracer(spec).trace(spec), 0, Unsharded.GRADIENTS).memory.total
     assert predicted == pytest.approx(run(1, _peak_on_packed_rows, spec)[0], rel=0.05)
 
 

@@ -10,6 +10,7 @@ from shardwise.plan.replay import StageStep, replay_stages
 from shardwise.plan.trace import Trace
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.spec import TrainSpec
+from shardwise.train.unsharded import kept_unsharded
 
 AXES = ("dp", "tp", "ep", "etp", "expert_dp", "pp", "all")
 
@@ -40,7 +41,8 @@ class Estimate:
 
 def estimate(spec: TrainSpec, trace: Trace, machine: Machine, row_flops: float) -> Estimate:
     """`row_flops` is what one row costs a single device."""
-    dims, stages = spec.dims, replay_stages(spec, trace)
+    kept = kept_unsharded(spec, None if spec.options.device == "cpu" else machine.memory_bytes)
+    dims, stages = spec.dims, replay_stages(spec, trace, kept)
     count, group = dims.micro_batches, dims.dp * dims.tp
     fullest = max(range(dims.pp), key=lambda index: stages[index].memory.total)
     distinct = {id(stage): stage for stage in stages}

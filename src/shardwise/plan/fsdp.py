@@ -79,7 +79,7 @@ class Unit:
         self._seen: set[Weight] = set()
 
     def prefetch(self) -> None:
-        if self._is_whole or self._is_arriving:
+        if self._is_whole or self._is_arriving or not self.managed:
             return
         self._is_arriving = True
         self._ledger.now.buffers += self._whole
@@ -119,7 +119,7 @@ class Unit:
             self._ledger.watch(activations=gradient.bytes * weight.is_cast)
 
     def accumulate(self) -> None:
-        """In a pipeline, gradients stay whole until the step ends, and are summed in fp32."""
+        """Gradients that stay whole until the step ends are summed in fp32."""
         if self._widening == 1 or not self._fresh:
             return
         total = self._fresh * self._widening
@@ -128,7 +128,8 @@ class Unit:
         self._seen -= self.managed
 
     def reduce(self) -> None:
-        self.reshard()
+        if self._accumulated:
+            self.accumulate()
         ledger, whole = self._ledger, self._fresh + self._accumulated
         if not whole:
             return

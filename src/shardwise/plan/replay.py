@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shardwise.parallel.fsdp_schedule import Unsharded
 from shardwise.plan.fsdp import Ledger, Memory, Unit
 from shardwise.plan.meter import Span
 from shardwise.plan.trace import Block, Experts, Gradient, Pass, Trace, Weight
@@ -30,20 +31,20 @@ class StageStep:
         return repeated + self.fsdp + self.closing
 
 
-def replay_stages(spec: TrainSpec, trace: Trace) -> list[StageStep]:
+def replay_stages(spec: TrainSpec, trace: Trace, kept: Unsharded) -> list[StageStep]:
     """A middle stage that is like an earlier one stands for it, with no more in flight."""
     known: dict[object, StageStep] = {}
     stages, steps = spec.dims.stages, []
     for index, layers in enumerate(stages):
         key = (index == 0, index == len(stages) - 1, *(id(trace.layers[at]) for at in layers))
         if key not in known:
-            known[key] = replay(spec, trace, index)
+            known[key] = replay(spec, trace, index, kept)
         steps.append(known[key])
     return steps
 
 
-def replay(spec: TrainSpec, trace: Trace, stage: int) -> StageStep:
-    rank = _Rank(spec, trace, stage)
+def replay(spec: TrainSpec, trace: Trace, stage: int, kept: Unsharded) -> StageStep:
+    rank = _Rank(spec, trace, stage, kept)
     rank.run_step()
     passes = [each for part in rank.parts for each in (part.block.forward, part.block.backward)]
     collectives = Counter(itertools.chain.from_iterable(each.collectives for each in passes))
@@ -79,9 +80,10 @@ class _Part:
 
 
 class _Rank:
-    def __init__(self, spec: TrainSpec, trace: Trace, stage: int) -> None:
+    def __init__(self, spec: TrainSpec, trace: Trace, stage: int, kept: Unsharded) -> None:
         dims, self.ledger = spec.dims, Ledger()
-        self._dims, self._stage = dims, stage
+        self._dims, self._stage, self._kept = dims, stage, kept
+        self._is_ending = False
         self.is_first, self.is_last = stage == 0, stage == dims.pp - 1
         expert_dp = dims.dp * dims.tp // (dims.ep * dims.etp)
 
@@ -98,9 +100,12 @@ class _Rank:
             *(_Part(block, unit(block.weights), unit(block.weights, True)) for block in layers),
             *(_Part(block, self._root) for block in after),
         ]
-        finishing = [u for part in self.parts if part.experts for u in (part.experts, part.unit)]
-        self._units = [u for u in (*finishing, self._root) if u.managed]
-        self._next_in_backward = dict(zip(self._units[1:], self._units, strict=False))
+        own = [[part.unit, part.experts] for part in self.parts if part.experts]
+        self._units = [self._root, *(unit for layer in own for unit in reversed(layer))]
+        self._next_in_forward, self._next_in_backward = (
+            {one[0]: following for one, following in itertools.pairwise([[self._root], *order])}
+            for order in (own, own[::-1])
+        )
         self._saved = 0
         self.tied_bytes = 0
         if spec.config.tie_word_embeddings and self.is_first != self.is_last:
@@ -120,10 +125,12 @@ class _Rank:
             self._repeat(times, self._forward)
         for times in (min(count - in_flight, 1), count - in_flight - 1):
             self._repeat(times, self._backward, self._forward)
+        # A pipeline reduces only after its last backward pass.
+        self._is_ending = self._dims.pp == 1
         for _ in range(min(in_flight, 2)):
             self._repeat(1, self._backward)
-        self.ledger.now.activations = 0
-        self._reduce_the_rest()
+        self.ledger.now.activations, self._is_ending = 0, True
+        self._finish_the_rest()
         self.ledger.watch(buffers=self.tied_bytes)
 
     def _repeat(self, times: int, *passes: Callable[[], None]) -> None:
@@ -138,14 +145,13 @@ class _Rank:
 
     def _forward(self) -> None:
         before = self.ledger.now.activations
-        self._root.gather(forward=True)
+        self._before_forward(self._root)
         for part in self.parts:
-            part.unit.gather(forward=True)
-            self._play(
-                part, part.block.forward, lambda unit: unit.gather(forward=True), Unit.reshard
-            )
             if part.experts:
-                part.unit.reshard()
+                self._before_forward(part.unit)
+            self._play(part, part.block.forward, self._before_forward, self._after_forward)
+            if part.experts:
+                self._after_forward(part.unit)
         self.ledger.keep("all_gather", 0)
         self._saved = self.ledger.now.activations - before
 
@@ -162,9 +168,7 @@ class _Rank:
                 self._after_backward(part.experts)
                 self._after_backward(part.unit)
         self.ledger.now.activations = after
-        self._after_backward(self._root)
-        if self._dims.pp == 1:
-            self._reduce_the_rest()
+        self._finish_the_rest()
 
     def _play(
         self, part: _Part, each: Pass, enter: Callable[[Unit], None], leave: Callable[[Unit], None]
@@ -180,18 +184,29 @@ class _Rank:
             elif part.experts:
                 (enter if event is Experts.ENTERED else leave)(part.experts)
 
+    def _before_forward(self, unit: Unit) -> None:
+        unit.gather(forward=True)
+        for following in self._next_in_forward.get(unit, ()):
+            following.prefetch()
+
+    def _after_forward(self, unit: Unit) -> None:
+        if not self._kept:
+            unit.reshard()
+
     def _before_backward(self, unit: Unit) -> None:
         unit.gather(forward=False)
-        if unit in self._next_in_backward:
-            self._next_in_backward[unit].prefetch()
+        for following in self._next_in_backward.get(unit, ()):
+            following.prefetch()
 
     def _after_backward(self, unit: Unit) -> None:
-        if self._dims.pp == 1:
+        if self._is_ending or not self._kept:
+            unit.reshard()
+        if self._is_ending or self._kept < Unsharded.GRADIENTS:
             unit.reduce()
         else:
             unit.accumulate()
 
-    def _reduce_the_rest(self) -> None:
-        for unit in (self._root, *self._units):
-            unit.reduce()
+    def _finish_the_rest(self) -> None:
+        for unit in self._units:
+            self._after_backward(unit)
         self.ledger.keep("reduce_scatter", 0)

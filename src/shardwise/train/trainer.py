@@ -10,6 +10,7 @@ import torch
 
 from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
 from shardwise.layout import Mesh
+from shardwise.parallel.fsdp_schedule import FsdpSchedule
 from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, clip_gradients, gradient_norm
 from shardwise.tensor.comm.transport import Communicator
@@ -20,6 +21,7 @@ from shardwise.train.stages.assembly import build_stage, compute_copies, outside
 from shardwise.train.stages.micro_batch import MicroBatch, trimmed
 from shardwise.train.stages.pipeline import Pipeline
 from shardwise.train.throughput import Work, peak_memory
+from shardwise.train.unsharded import kept_unsharded
 
 Record = dict[str, Any]
 """A step's metrics."""
@@ -36,8 +38,10 @@ class Trainer:
         self.optimizer = AdamW(self.local_shards, spec)
         self._compute_copies = compute_copies(self.stage)
         self._stages = self.mesh.submesh(rank, "pp")
-        self._pipeline = Pipeline(self.stage, spec.dims, self._stages)
         self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
+        layers = [self.stage.get_submodule(path) for path in self.stage.layer_paths]
+        self._fsdp = FsdpSchedule(self.stage, layers, kept_unsharded(spec, self._gpu_bytes()))
+        self._pipeline = Pipeline(self.stage, spec.dims, self._stages, self._fsdp)
         self._copies = self._find_copies()
         self._work = Work.of(spec)
 
@@ -76,11 +80,19 @@ class Trainer:
             for start in range(0, len(dataset), size):
                 rows = list(range(start, min(start + size, len(dataset))))
                 total += self._totals(self._run(dataset, rows, 1.0))[0]
+        self._fsdp.reshard()
         return total / dataset.report.trained_tokens
 
     def highest(self, value: int) -> int:
         """Of all the ranks' values."""
         return int(self._everyone.all_reduce(torch.tensor(value), "max"))
+
+    def _gpu_bytes(self) -> int | None:
+        """Of the smallest, so that every rank gets the same answer."""
+        if self.device.type != "cuda":
+            return None
+        own = torch.cuda.get_device_properties(self.device).total_memory
+        return int(self._everyone.all_reduce(torch.tensor(own, device=self.device), "min"))
 
     def _add_gradients(self, dataset: Dataset, rows: list[int], batch: Batch) -> list[MicroBatch]:
         with self._compute_copies.in_use():

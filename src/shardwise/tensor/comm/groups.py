@@ -14,7 +14,7 @@ from shardwise.layout import Mesh
 # Keyed by the default group, so that nothing is reused after `destroy_process_group`. The values
 # are weak too: torch owns the groups, and their threads must end when it lets them go.
 _groups: weakref.WeakKeyDictionary[
-    dist.ProcessGroup, weakref.WeakValueDictionary[tuple[int, ...], dist.ProcessGroup]
+    dist.ProcessGroup, weakref.WeakValueDictionary[tuple[object, ...], dist.ProcessGroup]
 ] = weakref.WeakKeyDictionary()
 _device_meshes: weakref.WeakValueDictionary[tuple[object, ...], DeviceMesh] = (
     weakref.WeakValueDictionary()
@@ -58,7 +58,8 @@ def device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
     """The same mesh for FSDP2 and DTensor."""
     # Never the default group. DTensor caches meshes by their ranks and finds their groups by name,
     # so a name must mean the same ranks even after the process has joined another world.
-    groups = [_group_of(_members(mesh, name)) for name in mesh.names]
+    # Nor one of ours: a group's collectives run in turn, so ours would wait for FSDP2's prefetch.
+    groups = [_group_of(_members(mesh, name), "shardwise-mesh") for name in mesh.names]
     # A cached mesh keeps its groups alive, so their ids cannot be reused while it is here.
     key = (mesh, device_type, *map(id, groups))
     made = _device_meshes.get(key)
@@ -75,13 +76,13 @@ def _members(mesh: Mesh, *axes: str | int) -> tuple[int, ...]:
     return mesh.submesh(current_rank(mesh), *axes).ranks
 
 
-def _group_of(members: tuple[int, ...]) -> dist.ProcessGroup:
+def _group_of(members: tuple[int, ...], owner: str = "shardwise") -> dist.ProcessGroup:
     world = dist.group.WORLD
     assert world is not None
     known = _groups.setdefault(world, weakref.WeakValueDictionary())
-    group = known.get(members)
+    group = known.get((members, owner))
     if group is None:
-        group = known[members] = compat.new_group_among(members)
+        group = known[members, owner] = compat.new_group_among(members, owner)
     return group
 
 

@@ -7,6 +7,7 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.layout import Mesh
 from shardwise.parallel.dims import ParallelDims
+from shardwise.parallel.fsdp_schedule import FsdpSchedule
 from shardwise.tensor.comm.groups import process_group
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.stages.stage import Stage
@@ -15,8 +16,8 @@ from shardwise.train.stages.stage import Stage
 class Pipeline:
     """Adds to the gradients when they are enabled, and only evaluates when they are not."""
 
-    def __init__(self, stage: Stage, dims: ParallelDims, stages: Mesh) -> None:
-        self._stage = stage
+    def __init__(self, stage: Stage, dims: ParallelDims, stages: Mesh, fsdp: FsdpSchedule) -> None:
+        self._stage, self._fsdp = stage, fsdp
         # The schedule wants inputs and targets to split, but the stage has the micro-batches.
         self._placeholder = torch.zeros(dims.micro_batches, dtype=torch.int64, device=stage.device)
         self._schedule = None
@@ -31,9 +32,10 @@ class Pipeline:
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
         self._stage.begin_step(micro_batches, loss_scale)
         if self._schedule is None:
-            for _ in micro_batches:
+            for batch in micro_batches:
                 loss = self._stage(self._placeholder)
                 if torch.is_grad_enabled():
+                    self._fsdp.before_backward(is_last=batch is micro_batches[-1])
                     loss.backward()
             return
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval

@@ -1,0 +1,58 @@
+"""How much a rank can afford to keep unsharded through a step, to save FSDP2's traffic.
+
+The rule reads shapes alone, never free memory. So all ranks and the planner agree, and a resumed
+run sums its gradients in the same order.
+"""
+
+import math
+
+from shardwise.layout import Shard
+from shardwise.model.structure import within
+from shardwise.parallel.fsdp_schedule import Unsharded
+from shardwise.train.spec import TrainSpec
+
+CPU_BYTES = 4 * 2**30
+"""What a process counts on where there is no GPU: ranks share the host's memory."""
+_SHARE = 0.75  # The rest is for the loss, temporaries and NCCL.
+_SAVED_A_LAYER = 24  # In hidden states. A dense layer saves about 18, and one with experts more.
+_FP32 = 4
+
+
+def kept_unsharded(spec: TrainSpec, gpu_bytes: int | None) -> Unsharded:
+    """`gpu_bytes` is all the memory of the smallest GPU, or None on CPUs."""
+    if spec.dims.pp > 1:  # torch's schedule keeps both after the first backward pass anyway.
+        return Unsharded.GRADIENTS
+    shards, weights, gradients = _parameter_bytes(spec)
+    room = _SHARE * (gpu_bytes or CPU_BYTES) - shards - _activation_bytes(spec)
+    if room < weights:
+        return Unsharded.NOTHING
+    return Unsharded.WEIGHTS if room < weights + gradients else Unsharded.GRADIENTS
+
+
+def _parameter_bytes(spec: TrainSpec) -> tuple[float, float, float]:
+    """On a rank: all state when sharded, and what whole weights and whole gradients would add."""
+    dims, lora, itemsize = spec.dims, spec.lora, spec.compute_dtype.itemsize
+    shards = weights = gradients = 0.0
+    for name, shape in spec.shapes.items():
+        trained, frozen = (0, shape.numel()) if lora else (shape.numel(), 0)
+        if lora and name in lora.targets:
+            trained = sum(map(math.prod, lora.factor_shapes(name, shape).values()))
+        if within(name, spec.experts):
+            parts, replicas = dims.ep * dims.etp, dims.dp * dims.tp // (dims.ep * dims.etp)
+        else:
+            parts, replicas = dims.tp if isinstance(spec.table.get(name), Shard) else 1, dims.dp
+        # A trained weight has a master, a gradient and two moments.
+        shards += (4 * _FP32 * trained + itemsize * frozen) / (parts * replicas)
+        if replicas > 1:
+            weights += itemsize * (trained + frozen) / parts
+            gradients += _FP32 * trained / parts
+        elif itemsize < _FP32:
+            shards += itemsize * trained / parts
+    return shards, weights, gradients
+
+
+def _activation_bytes(spec: TrainSpec) -> float:
+    dims, options, layers = spec.dims, spec.options, spec.sizes.layers
+    states = layers + _SAVED_A_LAYER if options.recompute else layers * _SAVED_A_LAYER
+    tokens = dims.micro_batch * spec.seq_len / (dims.tp if options.sequence_parallel else 1)
+    return states * tokens * spec.sizes.hidden * spec.compute_dtype.itemsize
