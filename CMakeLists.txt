@@ -19,7 +19,8 @@ find_package(Threads REQUIRED)
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.cpp)
 if(CMAKE_CXX_COMPILER_ID STREQUAL "GNU")
   # Allocating registers loop by loop, GCC spills a tile's sums for the constants of an outer loop.
-  set_source_files_properties(csrc/gmm.cpp PROPERTIES COMPILE_OPTIONS -fira-region=one)
+  set_source_files_properties(csrc/attention.cpp csrc/gmm.cpp
+                              PROPERTIES COMPILE_OPTIONS -fira-region=one)
 endif()
 
 # add_kernels(name flags...) builds libshardwise_<name>.so, if the compiler knows the last flag.

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
-BENCHMARKS := gmm experts softmax runtime
+BENCHMARKS := gmm experts softmax attention runtime
 SLOW_BENCHMARKS := training agreement checkpoint data plan trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py

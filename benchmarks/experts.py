@@ -83,9 +83,9 @@ def measure(dtype, peers, rounds):
 def rows(dtype, options):
     (default, _), (best, saved) = (
         harness.in_new_process(
-            measure, dtype, options.peers, options.rounds, threads=options.threads, huge_pages=huge
+            measure, dtype, options.peers, options.rounds, threads=options.threads, allocator=name
         )
-        for huge in (False, True)
+        for name in (harness.DEFAULT, harness.BEST)
     )
     limits = harness.limits(dtype)
     for name, seconds in best.items():

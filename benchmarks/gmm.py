@@ -94,9 +94,9 @@ def time_shapes(dtype, rounds):
 def training_rows(dtype, options):
     default_runs, best_runs = (
         harness.in_new_process(
-            time_shapes, dtype, options.rounds, threads=options.threads, huge_pages=huge_pages
+            time_shapes, dtype, options.rounds, threads=options.threads, allocator=allocator
         )
-        for huge_pages in (False, True)
+        for allocator in (harness.DEFAULT, harness.BEST)
     )
     limits = harness.limits(dtype)
     for (name, shape), default, best in zip(SHAPES.items(), default_runs, best_runs, strict=True):
@@ -199,9 +199,7 @@ def main():
             "decoding": ("gmm with one row a group, GB/s of weights", decoding_rows),
             "dense": ("A dense layer with 1024 inputs, forward plus backward, GFLOP/s", dense_rows),
         }[part]
-        tables[title] = harness.in_new_process(
-            measure, options.rounds, threads=options.threads, huge_pages=True
-        )
+        tables[title] = harness.in_new_process(measure, options.rounds, threads=options.threads)
     harness.report(tables, options)
 
 

@@ -1,6 +1,8 @@
 """What the benchmarks share: taking turns, the machine's limits, and the report."""
 
 import argparse
+import contextlib
+import ctypes.util
 import json
 import multiprocessing
 import os
@@ -9,6 +11,7 @@ import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import torch
 from rich import box
@@ -19,6 +22,8 @@ from shardwise import compat
 from shardwise.ops import memory, native
 
 SPAWN = multiprocessing.get_context("spawn")
+DEFAULT, BEST = "malloc", "tcmalloc, huge pages"
+ALLOCATORS = (DEFAULT, "malloc, huge pages", "tcmalloc", BEST)
 _PROBE_TASKS = 64
 
 
@@ -52,21 +57,32 @@ def speedup(ours, peer):
     return median([theirs / mine for mine, theirs in zip(ours, peer, strict=True)])
 
 
-def in_new_process(function, *arguments, threads, huge_pages):
-    """Call a function with torch's allocator at its best, or as users get it by default.
+@contextlib.contextmanager
+def _allocating(allocator):
+    """Processes that start inside get one of ALLOCATORS, which none can change once it runs."""
+    settings = {"THP_MEM_ALLOC_ENABLE": str(int("huge pages" in allocator))}
+    if "tcmalloc" in allocator:
+        library = ctypes.util.find_library("tcmalloc_minimal")
+        if library is None:
+            raise SystemExit("The peers run under tcmalloc: install libtcmalloc-minimal4.")
+        settings |= {"LD_PRELOAD": library, "TCMALLOC_RELEASE_RATE": "0"}
+    with mock.patch.dict(os.environ, settings):
+        yield
 
-    torch reads THP_MEM_ALLOC_ENABLE once, so each setting needs a process of its own.
-    """
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(huge_pages))
-    with ProcessPoolExecutor(1, SPAWN, torch.set_num_threads, (threads,)) as pool:
+
+def in_new_process(function, *arguments, threads, allocator=BEST):
+    with (
+        _allocating(allocator),
+        ProcessPoolExecutor(1, SPAWN, torch.set_num_threads, (threads,)) as pool,
+    ):
         return pool.submit(function, *arguments).result()
 
 
-def start(function, *arguments, threads, huge_pages):
+def start(function, *arguments, threads, allocator):
     """As `in_new_process`, but returns the running process."""
-    os.environ["THP_MEM_ALLOC_ENABLE"] = str(int(huge_pages))
     process = SPAWN.Process(target=_on_threads, args=(threads, function, *arguments))
-    process.start()
+    with _allocating(allocator):
+        process.start()
     return process
 
 

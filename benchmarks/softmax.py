@@ -1,6 +1,6 @@
 """Forward plus backward of scaled_softmax, beside eager PyTorch, torch.compile and a copy.
 
-Everything runs with THP_MEM_ALLOC_ENABLE=1, which the peers are much slower without. For an AVX2
+Everything runs under tcmalloc with huge pages, which the peers are much slower without. For an AVX2
 machine's figures, set SHARDWISE_CPU_ISA=avx2, ATEN_CPU_CAPABILITY=avx2 and a new
 TORCHINDUCTOR_CACHE_DIR. "Fresh memory" is our time when no freed result can be recycled.
 """
@@ -116,7 +116,7 @@ def main():
     parser.set_defaults(rounds=21)
     options = parser.parse_args()
     tables = harness.in_new_process(
-        measure, options.rounds, options.dtypes, threads=options.threads, huge_pages=True
+        measure, options.rounds, options.dtypes, threads=options.threads
     )
     harness.report(tables, options)
 

@@ -1,7 +1,8 @@
-"""A LoRA step on a real mixture-of-experts model, beside transformers with PEFT.
+"""A training step on real models, beside a transformers loop with fused AdamW, and PEFT.
 
-Each contender has a process of its own, so that its peak memory is its own. Our fp32 step takes
-turns with each of the others, a step at a time, which needs 21 GB.
+Each contender has a process of its own, so that its allocator and its peak memory are its own.
+Shardwise keeps the default allocator. It takes turns with each peer, a step at a time, which for
+Granite needs 21 GB.
 """
 
 import contextlib
@@ -9,9 +10,10 @@ import gc
 import itertools
 import sys
 from functools import partial
+from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import harness
 from shardwise.checkpoint import open_model
@@ -23,9 +25,24 @@ from shardwise.train.throughput import peak_memory
 from shardwise.train.trainer import Trainer
 from shardwise.train.trials.trial import tried_spec
 
-MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
-TOKENS, RANK = 512, 8
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M", "ibm-granite/granite-3.1-1b-a400m-instruct"
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
+TOKENS = 512
 CPU = torch.device("cpu")
+
+
+class Work(NamedTuple):
+    model: str
+    dtype: str
+    lora: int = 0
+
+
+WORKS = {
+    "smol-fp32": Work(SMOL, "fp32"),
+    "smol-bf16": Work(SMOL, "bf16"),
+    "granite-lora-fp32": Work(GRANITE, "fp32", lora=8),
+    "granite-lora-bf16": Work(GRANITE, "bf16", lora=8),
+}
 
 
 class OneRow:
@@ -51,30 +68,35 @@ def serve(step, pipe):
         pipe.send(peak_memory(CPU) / 1e9)
 
 
-def ours(pipe, **options):
-    config = AutoConfig.from_pretrained(MODEL)
-    options = TrainOptions(lora=RANK, batch=1, steps=99, warmup=0, lr=2e-4, **options)
+def ours(work, pipe):
+    config = AutoConfig.from_pretrained(work.model)
+    options = TrainOptions(lora=work.lora, dtype=work.dtype, batch=1, steps=99, warmup=0, lr=2e-4)
 
     def on_one_rank():
         trainer = Trainer(tried_spec(config, options, TOKENS), 0, CPU)
-        fill_parameters(trainer.local_shards, initial_tensors(trainer.spec, open_model(MODEL).path))
-        data = OneRow(TOKENS, config.vocab_size)
-        serve(partial(trainer.train_step, data), pipe)
+        weights = initial_tensors(trainer.spec, open_model(work.model).path)
+        fill_parameters(trainer.local_shards, weights)
+        serve(partial(trainer.train_step, OneRow(TOKENS, config.vocab_size)), pipe)
 
     launch(on_one_rank, 1, device_type="cpu", timeout=600)
 
 
-def peft(pipe):
+def with_peft(model, rank):
     from peft import LoraConfig, get_peft_model
-    from transformers import AutoModelForCausalLM
 
     lora = LoraConfig(
-        r=RANK,
-        lora_alpha=2 * RANK,
+        r=rank,
+        lora_alpha=2 * rank,
         target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
         target_parameters=["experts.gate_up_proj", "experts.down_proj"],
     )
-    model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), lora)
+    return get_peft_model(model, lora)
+
+
+def peer(work, pipe):
+    """In bf16 it keeps no fp32 weights or moments, where Shardwise keeps both."""
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=DTYPES[work.dtype])
+    model = with_peft(model, work.lora) if work.lora else model
     gc.collect()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-4, fused=True)
@@ -90,9 +112,9 @@ def peft(pipe):
 
 
 class Contender(contextlib.AbstractContextManager):
-    def __init__(self, function, threads, huge_pages):
+    def __init__(self, function, work, threads, allocator):
         self.pipe, theirs = harness.SPAWN.Pipe()
-        self.process = harness.start(function, theirs, threads=threads, huge_pages=huge_pages)
+        self.process = harness.start(function, work, theirs, threads=threads, allocator=allocator)
         theirs.close()  # So that its death ends our wait.
 
     def step(self):
@@ -105,39 +127,38 @@ class Contender(contextlib.AbstractContextManager):
         self.process.join()
 
 
-OTHERS = {
-    "Shardwise, bf16": (partial(ours, dtype="bf16"), False),
-    "PEFT, fp32, at its best": (peft, True),
-    "PEFT, fp32, by default": (peft, False),
-}
-
-
-def compare(options):
-    def row(name, contender, seconds, our_seconds):
-        return {
-            "step": name,
-            "seconds": harness.median(seconds),
-            "time over ours in fp32": harness.speedup(our_seconds, seconds),
-            "peak GB": contender.gigabytes,
-        }
-
-    rows, all_ours = [], []
-    with Contender(ours, options.threads, huge_pages=False) as first:
-        for name, (function, huge_pages) in OTHERS.items():
-            with Contender(function, options.threads, huge_pages) as other:
-                turns = harness.take_turns({"ours": first.step, name: other.step}, options.rounds)
-            print(turns, file=sys.stderr)
-            rows.append(row(name, other, turns[name], turns["ours"]))
-            all_ours += turns["ours"]
-    return [row("Shardwise, fp32", first, all_ours, all_ours), *rows]
+def compare(name, options):
+    work = WORKS[name]
+    # Where torch has no tuned bf16, its step takes minutes, and its user would train in fp32.
+    is_tuned = harness.torch_is_tuned(DTYPES[work.dtype])
+    peer_work = work if is_tuned or options.untuned else work._replace(dtype="fp32")
+    with Contender(ours, work, options.threads, harness.DEFAULT) as first:
+        for allocator in options.allocators:
+            with Contender(peer, peer_work, options.threads, allocator) as other:
+                turns = harness.take_turns({"ours": first.step, "peer": other.step}, options.rounds)
+            print(name, allocator, turns, file=sys.stderr)
+            yield {
+                "step": name,
+                "peer": f"{peer_work.dtype}, {allocator}",
+                "our seconds": harness.median(turns["ours"]),
+                "its seconds": harness.median(turns["peer"]),
+                "ratio": harness.speedup(turns["ours"], turns["peer"]),
+                "our GB": first.gigabytes,
+                "its GB": other.gigabytes,
+            }
 
 
 def main():
     parser = harness.parser(__doc__)
+    parser.add_argument("--only", choices=WORKS, nargs="+", default=list(WORKS))
+    parser.add_argument(
+        "--allocators", choices=harness.ALLOCATORS, nargs="+", default=[harness.BEST]
+    )
+    parser.add_argument("--untuned", action="store_true", help="time a peer's bf16 however slow")
     parser.set_defaults(rounds=5)
     options = parser.parse_args()
-    title = f"A LoRA step: {TOKENS} tokens, rank {RANK}, attention and experts"
-    harness.report({title: compare(options)}, options)
+    rows = [row for name in options.only for row in compare(name, options)]
+    harness.report({f"A step of {TOKENS} tokens": rows}, options)
 
 
 if __name__ == "__main__":

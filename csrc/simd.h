@@ -275,21 +275,36 @@ SHARDWISE_INLINE float to_float(T value) {
   return load(lanes)[0];
 }
 
+// x as n ln 2 + r, for x from -86.5 to 89.
+struct Reduced {
+  Vec half_power;  // 2^(n-1): 2^n itself overflows before e^x does.
+  Vec r, series;   // 2 e^r is 2 + r * series.
+
+  SHARDWISE_INLINE explicit Reduced(Vec x) {
+    // Adding kRounder leaves n in the low bits; ln 2 comes in two parts.
+    constexpr float kRounder = 0x1.8p23f;
+    const Vec shifted = fma(x, splat(1.44269504f), splat(kRounder)), n = shifted - kRounder;
+    half_power = Vec((Bits(shifted) + 126u) << 23);
+    r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), x));
+    series = splat(2.0f / 5040);
+    for (float term : {2.0f / 720, 2.0f / 120, 2.0f / 24, 2.0f / 6, 1.0f, 2.0f}) {
+      series = fma(series, r, splat(term));
+    }
+  }
+};
+
 // e^x within two units in the last place. Exactly 0 below -86.5, exactly 1 at 0, and NaN for NaN.
 SHARDWISE_INLINE Vec exp(Vec x) {
-  constexpr float kLowest = -86.5f, kRounder = 0x1.8p23f;
-  const Vec clamped = min(splat(89.0f), max(splat(kLowest), x));
-  // x = n ln 2 + r. Adding kRounder leaves n in the low bits; ln 2 comes in two parts.
-  const Vec shifted = fma(clamped, splat(1.44269504f), splat(kRounder));
-  const Vec n = shifted - kRounder;
-  const Vec r = fma(n, splat(2.12194440e-4f), fma(n, splat(-0.693359375f), clamped));
-  // 2 e^r by its Taylor series, times 2^(n-1): 2^n itself overflows before e^x does.
-  Vec series = splat(2.0f / 5040);
-  for (float term : {2.0f / 720, 2.0f / 120, 2.0f / 24, 2.0f / 6, 1.0f, 2.0f, 2.0f}) {
-    series = fma(series, r, splat(term));
-  }
-  const Vec power = Vec((Bits(shifted) + 126u) << 23);
-  return x < kLowest ? Vec{} : series * power;
+  constexpr float kLowest = -86.5f;
+  const Reduced e(min(splat(89.0f), max(splat(kLowest), x)));
+  return x < kLowest ? Vec{} : fma(e.series, e.r, splat(2.0f)) * e.half_power;
+}
+
+// From e^(-2|x|) - 1, so that it is as precise near 0, where a soft cap multiplies its error.
+SHARDWISE_INLINE Vec tanh(Vec x) {
+  const Reduced e(max(splat(-40.0f), -2.0f * abs(x)));
+  const Vec less_one = fma(e.series * e.r, e.half_power, 2.0f * e.half_power - 1.0f);
+  return Vec(Bits(abs(less_one / (2.0f + less_one))) | (Bits(x) & 0x80000000u));
 }
 
 }  // namespace shardwise

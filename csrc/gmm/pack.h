@@ -18,7 +18,7 @@ struct RowMajor {
 
   float* at(int64_t row, int64_t column) const { return data + row * stride + column; }
   Matrix matrix() const { return {reinterpret_cast<char*>(data), kFloat32, 0, 4 * stride, 0, {}}; }
-  RowMajor from(int64_t row) const { return {at(row, 0), stride}; }
+  RowMajor from(int64_t row, int64_t column = 0) const { return {at(row, column), stride}; }
 };
 
 // The first rows and columns of a matrix.

@@ -24,6 +24,12 @@ struct Strip {
   Matrix out;            // Only whole vectors are written.
 };
 
+// The rows of the next strip. The last two share what is left: a tile of one or two rows would wait
+// on latency.
+inline int64_t strip_rows(int64_t left) {
+  return left >= 2 * kTileRows ? kTileRows : even_piece(left, kTileRows);
+}
+
 struct AlreadyPacked {};
 
 template <int kRows, int kVectors>
@@ -36,6 +42,15 @@ struct Tile {
     SHARDWISE_UNROLL for (int i = 0; i < kRows; ++i) {
       SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) body(sums[i][j], i, j * kLanes);
     }
+  }
+
+  // Adds a column of a, whose words are `stride` apart, times a row of b.
+  template <class Words>
+  SHARDWISE_INLINE void add_product(const float* a, int64_t stride, const Vec (&row)[kVectors]) {
+    each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
+      const Vec element = Vec(Bits{} + read<uint32_t>(a + i * stride));
+      sum = Words::multiply_add(element, row[j / kLanes], sum);
+    });
   }
 
   // One step along k. Given a reader as `source`, b comes from it and is packed for the tiles
@@ -59,10 +74,7 @@ struct Tile {
       }
       SHARDWISE_UNROLL for (int j = 0; j < kVectors; ++j) store(b + j * kLanes, row[j]);
     }
-    each([&](Vec& sum, int i, int j) SHARDWISE_INLINE_LAMBDA {
-      const Vec element = Vec(Bits{} + read<uint32_t>(a + i * kStrideA + k));
-      sum = Words::multiply_add(element, row[j / kLanes], sum);
-    });
+    add_product<Words>(a + k, kStrideA, row);
   }
 };
 

@@ -40,8 +40,7 @@ class TiledProduct {
     const int64_t tiles = ceil_div(p_.m, kTileRows) * ceil_div(width, kTileColumns);
     Prefetcher prefetcher(next, tiles * ceil_div(depth, kStepsPerFetch));
     for (int64_t row = 0, rows; row < p_.m; row += rows) {
-      // The last two strips share what is left: a tile of one or two rows would wait on latency.
-      rows = p_.m - row >= 2 * kTileRows ? kTileRows : even_piece(p_.m - row, kTileRows);
+      rows = strip_rows(p_.m - row);
       with_constant<kTileRows>(rows, [&](auto count) {
         if (whole > 0) multiply<count>(k, row, first, whole, b_, prefetcher);
         if (whole == width) return;

@@ -93,6 +93,11 @@ def call(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> N
         raise MemoryError(f"The {kernel} kernel could not allocate its scratch memory.")
 
 
+def integers(names: str) -> list[tuple[str, type]]:
+    """Fields of type int64_t, for a structure."""
+    return [(name, ctypes.c_int64) for name in names.split()]
+
+
 def advise_huge_pages(tensor: Tensor) -> None:
     """For a large, fresh output, whose page faults would otherwise outlast the kernel."""
     advise = _library("portable").shardwise_advise_huge_pages

@@ -15,19 +15,15 @@ _NO_MASK = -1
 _MASK_KINDS = {torch.uint8: -2, **native.DTYPES}
 
 
-def _integers(names: str) -> list[tuple[str, type]]:
-    return [(name, ctypes.c_int64) for name in names.split()]
-
-
 class _Problem(ctypes.Structure):
     _fields_ = (
-        *_integers("batch heads queries keys first last dtype bypass_cache"),
+        *native.integers("batch heads queries keys first last dtype bypass_cache"),
         ("scale", ctypes.c_double),
     )
 
 
 class _Strided(ctypes.Structure):
-    _fields_ = (("data", ctypes.c_void_p), *_integers("batch head query key"))
+    _fields_ = (("data", ctypes.c_void_p), *native.integers("batch head query key"))
 
 
 def forward(
