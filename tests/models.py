@@ -40,7 +40,7 @@ def tiny_config(family, **overrides):
         "bos_token_id": 1,
         "eos_token_id": 2,
     }
-    return AutoConfig.for_model(family, **{**common, **_EXTRA[family], **overrides})
+    return AutoConfig.for_model(family, **{**common, **_EXTRA.get(family, {}), **overrides})
 
 
 def tiny_model(family, seed=0, **overrides):

@@ -12,8 +12,12 @@ from tests.gpu.device import DEVICE
 
 pytest.importorskip("triton")
 
+from shardwise.ops.attention import reference as attention_reference
+from shardwise.ops.attention import triton as attention_kernels
 from shardwise.ops.experts import reference as experts_reference
 from shardwise.ops.experts import triton as experts_kernels
+from shardwise.ops.fused import reference as fused_reference
+from shardwise.ops.fused import triton as fused_kernels
 from shardwise.ops.gmm import reference as gmm_reference
 from shardwise.ops.gmm import triton as gmm_kernels
 from shardwise.ops.softmax import reference as softmax_reference
@@ -24,6 +28,12 @@ PAIRS = {
     "gmm": (gmm_kernels, gmm_reference, ("gmm", "tgmm")),
     "experts": (experts_kernels, experts_reference, ("forward", "backward")),
     "softmax": (softmax_kernels, softmax_reference, ("forward", "backward")),
+    "attention": (attention_kernels, attention_reference, ("forward", "backward")),
+    "fused": (
+        fused_kernels,
+        fused_reference,
+        ("norm", "norm_backward", "rotate", "gate", "gate_backward", "logit_sums"),
+    ),
 }
 
 
@@ -75,7 +85,7 @@ def test_a_fault_in_any_function_is_found(monkeypatch, op, name, fault):
 
 def test_the_automatic_choice_warns_and_falls_back_and_a_named_one_raises(monkeypatch):
     spoil(monkeypatch, gmm_kernels, "gmm", torch.Tensor.neg_)
-    with pytest.warns(RuntimeWarning, match="reference kernels.*WRONG RESULT for gmm"):
+    with pytest.warns(RuntimeWarning, match="is using.*WRONG RESULT for gmm"):
         assert (small_gmm() == 3).all()
     with pytest.raises(UsageError, match="WRONG RESULT"):
         small_gmm("triton")

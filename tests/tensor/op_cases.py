@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 import shardwise as sw
-from shardwise.ops import dense
+from shardwise.ops import dense, fused
 from shardwise.rules.ops import elementwise
 
 
@@ -421,6 +421,24 @@ def _kernels():
         real(3, 6, 4),
         real(3, 4, 3),
     )
+    yield (
+        "attention",
+        lambda q, k, v, s: sw.attention(q, k, v, [3, 0, 2], window=2, sink=s, softcap=2.0),
+        *(real(5, 6, 2), real(5, 2, 2), real(5, 2, 3), real(6)),
+    )
+    yield (
+        "attention with one key head",
+        lambda q, k, v: sw.attention(q, k, v, [3]),
+        *(real(3, 2, 2), real(3, 1, 2), real(3, 1, 2)),
+    )
+    yield "fused norm", lambda x, w: fused.rms_norm(x, w, 0.1, 1.0), real(2, 3, 5), real(5)
+    yield "fused gate", lambda x, y: fused.gated(x, y, "silu"), real(2, 5), real(2, 5)
+    for rows in (1, 2):
+        yield (
+            f"fused rotary with {rows} rows of angles",
+            lambda x, angles: fused.rotary(x, angles.detach().cos(), angles.detach().sin()),
+            *(real(2, 3, 3, 5), real(rows, 3, 4)),
+        )
     scores = real(3, 3, 5)
     yield (
         "scaled_softmax",

@@ -13,6 +13,7 @@ from shardwise.train.stages import loss
 from shardwise.train.stages.assembly import build_stage
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.trials.trial import tried_spec
+from tests.gpu.device import needs_interpreter, on_triton
 from tests.models import tiny_model
 from tests.train.common import documents_of, mean_loss
 
@@ -111,7 +112,8 @@ def memory_of_a_step(model, seq_len, **options):
 
 
 @pytest.mark.parametrize("window", [None, 100])
-def test_memory_is_linear_in_the_row_length(window):
+def test_memory_is_linear_in_the_row_length(monkeypatch, window):
+    monkeypatch.setattr(loss, "_CPU_BYTES", 1 << 16)
     model = tiny_model("mistral", sliding_window=window, num_hidden_layers=1)
     short, long = (memory_of_a_step(model, seq_len) for seq_len in (1024, 16384))
     assert long[0] <= 16 * short[0] and long[1] <= 16 * short[1]
@@ -127,3 +129,12 @@ def test_no_more_logits_are_held_than_a_chunks_bytes(monkeypatch):
 def test_recomputation_saves_a_fraction():
     model = tiny_model("mixtral", num_hidden_layers=4)
     assert memory_of_a_step(model, 256, recompute=True)[0] < memory_of_a_step(model, 256)[0] / 5
+
+
+@needs_interpreter
+def test_a_step_on_the_triton_kernels_equals_transformers(monkeypatch):
+    """The first layer is dense and the second has experts, so every kernel of a GPU runs."""
+    model = tiny_model("qwen3_moe", experts_implementation="eager", num_attention_heads=3)
+    stage, loaded = stage_of(model, 24), on_triton(monkeypatch)
+    assert_equals_transformers(stage, model, row_of([7, 6, 8], padding=3))
+    assert loaded == {"attention", "experts", "fused"}

@@ -78,7 +78,7 @@ def _fused_mlp(module: Any) -> Callable[..., Any] | None:
         # Large values meet any clamp, and zeros stay zero under any scale.
         x = _probe(dtype, 1, 4, 16) * torch.tensor([0.1, 2, 30, 1e4], dtype=dtype)[:, None]
         simple: list[Any] = [torch.neg, functools.partial(torch.flip, dims=[2])]
-        down = {"down_proj": functools.partial(torch.roll, shifts=1)}
+        down: dict[str, Any] = {"down_proj": functools.partial(torch.roll, shifts=1)}
         with standing_in(module, dict(zip(names, simple, strict=False)) | down):
             gates, ups = _PROJECTIONS[names](module, x)
             expected = module.down_proj(reference.gate(gates[0], ups[0], activation)[None])
@@ -106,14 +106,18 @@ def _with_fused_rotary(module: nn.Module) -> Callable[..., Any] | None:
 @functools.cache
 def _rebound(forward: Any) -> Any:
     """A copy of the function that finds our rotation under the name of its module's own."""
-    if not isinstance(forward, types.FunctionType) or _ROTARY not in forward.__code__.co_names:
+    if not isinstance(forward, types.FunctionType):
         return None
-    if (own := forward.__globals__.get(_ROTARY)) is None:
+    names, cells = forward.__globals__, forward.__closure__
+    if _ROTARY in forward.__code__.co_names and _ROTARY in names:
+        names = names | {_ROTARY: functools.partial(_rotary, names[_ROTARY])}
+    elif cells and (inner := _rebound(wrapped := vars(forward).get("__wrapped__"))):
+        # A decorator is copied too, around the copy of what it wraps.
+        original = types.CellType(wrapped)
+        cells = tuple(types.CellType(inner) if cell == original else cell for cell in cells)
+    else:
         return None
-    names = forward.__globals__ | {_ROTARY: functools.partial(_rotary, own)}
-    copy = types.FunctionType(
-        forward.__code__, names, forward.__name__, forward.__defaults__, forward.__closure__
-    )
+    copy = types.FunctionType(forward.__code__, names, None, forward.__defaults__, cells)
     copy.__kwdefaults__ = forward.__kwdefaults__
     return copy
 

@@ -13,6 +13,7 @@ BACKENDS = [
     pytest.param(Backend("reference"), id="reference"),
     *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
     pytest.param(Backend("triton", DEVICE, 4, DEVICE != "cpu"), id="triton", marks=needs_triton),
+    pytest.param(Backend("torch", DEVICE, 10, False), id="torch"),
     pytest.param(Backend("pallas", examples=4, large=False), id="pallas", marks=needs_jax),
     pytest.param(Backend("pallas"), id="pallas-whole", marks=[needs_jax, pytest.mark.exhaustive]),
 ]

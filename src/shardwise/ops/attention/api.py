@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from numbers import Integral, Real
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -49,7 +50,12 @@ def attention(
     packing = lengths if isinstance(lengths, Packing) else Packing(_checked_lengths(lengths))
     _check_operands(q, k, v, sink, packing)
     if has_torch_function(operands := (q, k, v, sink)):
-        options = {"scale": scale, "window": window, "softcap": softcap, "backend": backend}
+        options: dict[str, Any] = {
+            "scale": scale,
+            "window": window,
+            "softcap": softcap,
+            "backend": backend,
+        }
         return handle_torch_function(attention, operands, q, k, v, packing, sink=sink, **options)
     _check_options(scale, window, softcap)
     backends.check_name(backend)

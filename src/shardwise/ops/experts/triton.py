@@ -1,12 +1,13 @@
 """The experts in Triton. `reference` gives the meanings.
 
 Tokens are gathered as the matmuls load them, the gate and its gradient run in the matmuls'
-epilogues, and each token sums its own rows, so there is no float atomic. LoRA adds a term before
-the gate, so it takes the same pieces one after another.
+epilogues, and each token sums its own rows, so there is no float atomic. LoRA's term joins each
+matmul's own sum.
 """
 
 import sys
 from collections.abc import Sequence
+from functools import cached_property
 from types import ModuleType
 
 import torch
@@ -15,10 +16,9 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn import functional as F
 
-from shardwise.ops.experts import layer, reference, triton_gate
+from shardwise.ops.experts import reference, triton_gate
 from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import Routing, route
-from shardwise.ops.experts.steps import Steps
 from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use, row_product
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
@@ -27,7 +27,6 @@ from shardwise.ops.triton.row_product import Epilogue
 from shardwise.ops.triton.schedule import Groups
 from shardwise.ops.triton.tile import store_tile
 
-_GATE_HEIGHT, _GATE_WIDTH = 32, 64
 _COMBINE_BLOCK = 2048
 
 
@@ -39,17 +38,14 @@ def forward(
     routing: Routing,
     activation: str,
 ) -> tuple[Tensor, Tensor]:
-    steps = _TritonSteps(routing)
-    if gate_up.a is not None or down.a is not None:
-        return layer.forward(steps, x, weights, *map(_padded, (gate_up, down)), routing, activation)
-    width = down.weight.shape[2]
-    preactivation, hidden = (x.new_empty(len(routing.slots), n) for n in (2 * width, width))
+    groups, width = Groups(routing.bounds, len(routing.slots)), down.weight.shape[2]
+    preactivation, hidden = (x.new_empty(groups.rows, n) for n in (2 * width, width))
     row_product.launch(
-        row_product.prepare(x, routing.tokens, gate_up.weight.mT, steps.groups, parts=2),
+        _Applied(x, routing.tokens, _padded(gate_up), groups).product(parts=2),
         Epilogue(triton_gate.gate_epilogue, (preactivation, hidden), activation),
     )
-    outputs = steps.gmm(hidden, None, down.weight.mT, routing.bounds)
-    return steps.combine(outputs, routing.rows, weights.float().contiguous()), preactivation
+    outputs = _Applied(hidden, None, _padded(down), groups).outputs()
+    return _combine(outputs, routing.rows, weights.float().contiguous()), preactivation
 
 
 def backward(
@@ -63,28 +59,25 @@ def backward(
     activation: str,
     needs: Sequence[bool],
 ) -> list[Tensor | None]:
-    steps = _TritonSteps(routing)
-    if gate_up.a is not None or down.a is not None:
-        layer_inputs = (x, weights, *map(_padded, (gate_up, down)), routing, activation)
-        grads = layer.backward(steps, grad, preactivation, *layer_inputs, needs)
-        return list(map(_unpadded, grads, (x, weights, *gate_up[:3], *down[:3])))
     slots, tokens, rows, bounds = routing
-    grad = cards.row_major(grad)
-    product = row_product.prepare(grad, tokens, down.weight, steps.groups, "gate_backward")
-    tensors = _gate_tensors(preactivation, weights.reshape(-1)[slots].float(), product.tiles.width)
+    groups, operands = Groups(bounds, len(slots)), (*gate_up[:3], *down[:3])
+    gate_up, down = _padded(gate_up), _padded(down)
+    down_back = _Applied(cards.row_major(grad), tokens, down.transposed(), groups)
+    product = down_back.product("gate_backward")
+    tensors = _gate_tensors(preactivation, weights.take(slots).float(), product.tiles.width)
     row_product.launch(product, Epilogue(triton_gate.gate_backward_epilogue, tensors, activation))
     _, _, hidden, grad_preactivation, shares = tensors
 
-    grad_x = grad_weights = grad_gate_up = grad_down = None
-    if needs[0]:
-        grad_x = steps.combine(steps.gmm(grad_preactivation, None, gate_up.weight, bounds), rows)
+    gate_up_back = _Applied(grad_preactivation, None, gate_up.transposed(), groups)
+    grad_x = _combine(gate_up_back.outputs(), rows) if needs[0] else None
+    grad_weights = None
     if needs[1]:
-        grad_weights = shares.sum(1)[rows].where(rows >= 0, 0).to(weights.dtype)
-    if needs[2]:
-        grad_gate_up = group_sum(grad_preactivation, None, x, tokens, bounds)
-    if needs[5]:
-        grad_down = group_sum(grad, tokens, hidden, None, bounds)
-    return [grad_x, grad_weights, grad_gate_up, None, None, grad_down, None, None]
+        grad_weights = shares.sum(1).take(rows).masked_fill_(rows < 0, 0).to(weights.dtype)
+    grads = [
+        *_gradients(gate_up_back, _Applied(x, tokens, gate_up, groups), needs[2:5]),
+        *_gradients(down_back, _Applied(hidden, None, down, groups), needs[5:]),
+    ]
+    return [grad_x, grad_weights, *map(_unpadded, grads, operands)]
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
@@ -140,74 +133,50 @@ def _gate_tensors(preactivation: Tensor, weights: Tensor, tile_width: int) -> tu
     )
 
 
-class _TritonSteps(Steps):
-    """The steps of one pass, which share its tile schedule."""
+class _Applied:
+    """A projection of `matrix[rows]`. Their low-rank form is computed once, if it is needed."""
 
-    def __init__(self, routing: Routing) -> None:
-        self.groups = Groups(routing.bounds, len(routing.slots))
+    def __init__(
+        self, matrix: Tensor, rows: Tensor | None, projection: Projection, groups: Groups
+    ) -> None:
+        self.inputs, self.projection, self.groups = (matrix, rows), projection, groups
 
-    def gmm(
-        self,
-        lhs: Tensor,
-        lhs_rows: Tensor | None,
-        rhs: Tensor,
-        bounds: Tensor,
-        add_to: Tensor | None = None,
-    ) -> Tensor:
-        product = row_product.prepare(lhs, lhs_rows, rhs, self.groups)
-        out = lhs.new_empty(self.groups.rows, rhs.shape[2]) if add_to is None else add_to
-        row_product.launch(product, Epilogue(store_tile, (out,), add_to is not None))
-        return out
+    @cached_property
+    def low_rank(self) -> Tensor:
+        _, a, _, scale = self.projection
+        assert a is not None
+        return _Applied(*self.inputs, Projection(a), self.groups).outputs().mul_(scale)
 
-    def tgmm(
-        self,
-        lhs: Tensor,
-        lhs_rows: Tensor | None,
-        rhs: Tensor,
-        rhs_rows: Tensor | None,
-        bounds: Tensor,
-    ) -> Tensor:
-        return group_sum(lhs, lhs_rows, rhs, rhs_rows, bounds)
+    def product(self, role: cards.Role = "gmm", parts: int = 1) -> row_product.Product:
+        weight, _, b, _ = self.projection
+        low_rank = None if b is None else row_product.LowRank(self.low_rank, b.mT)
+        return row_product.prepare(*self.inputs, weight.mT, self.groups, role, parts, low_rank)
 
-    def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
-        hidden = preactivation.new_empty(len(preactivation), preactivation.shape[1] // 2)
-        _launch_gate(triton_gate.gate_kernel, hidden, preactivation, bounds, activation)
-        return hidden
-
-    def gate_backward(
-        self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        tensors = _gate_tensors(preactivation, weights, _GATE_WIDTH)
-        _launch_gate(triton_gate.gate_backward_kernel, grad, tensors, bounds, activation)
-        _, _, hidden, grad_preactivation, shares = tensors
-        return hidden, grad_preactivation, shares.sum(1)
-
-    def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
-        (tokens, top_k), width = rows.shape, values.shape[1]
-        out = values.new_empty(tokens, width)
-        block = min(max(16, cards.power_of_two(width)), _COMBINE_BLOCK)
-        height = _COMBINE_BLOCK // block
-        cards.bind(
-            _combine_kernel,
-            cards.ceil_div(tokens, height) * cards.ceil_div(width, block),
-            out.device,
-        )(values, rows, weights, out, tokens, width, TOP_K=top_k, HEIGHT=height, WIDTH=block)
+    def outputs(self) -> Tensor:
+        out = self.inputs[0].new_empty(self.groups.rows, self.projection.weight.shape[1])
+        row_product.launch(self.product(), Epilogue(store_tile, (out,)))
         return out
 
 
-def _launch_gate(
-    kernel: triton.JITFunction,
-    matrix: Tensor,
-    others: Tensor | tuple[Tensor, ...],
-    bounds: Tensor,
-    activation: str,
-) -> None:
-    rows, width = matrix.shape
-    cards.bind(
-        kernel,
-        cards.ceil_div(rows, _GATE_HEIGHT) * cards.ceil_div(width, _GATE_WIDTH),
-        matrix.device,
-    )(matrix, others, bounds[-1:], width, activation, _GATE_HEIGHT, _GATE_WIDTH)
+def _gradients(back: _Applied, forth: _Applied, needs: Sequence[bool]) -> list[Tensor | None]:
+    """Of a projection's weight, a and b. `back` is its transpose on the gradient."""
+    bounds = back.groups.bounds
+    return [
+        group_sum(*back.inputs, *forth.inputs, bounds) if needs[0] else None,
+        group_sum(back.low_rank, None, *forth.inputs, bounds) if needs[1] else None,
+        group_sum(*back.inputs, forth.low_rank, None, bounds) if needs[2] else None,
+    ]
+
+
+def _combine(values: Tensor, rows: Tensor, weights: Tensor | None = None) -> Tensor:
+    (tokens, top_k), width = rows.shape, values.shape[1]
+    out = values.new_empty(tokens, width)
+    block = min(max(16, cards.power_of_two(width)), _COMBINE_BLOCK)
+    height = _COMBINE_BLOCK // block
+    programs = cards.ceil_div(tokens, height) * cards.ceil_div(width, block)
+    launch = cards.bind(_combine_kernel, programs, out.device)
+    launch(values, rows, weights, out, tokens, width, TOP_K=top_k, HEIGHT=height, WIDTH=block)
+    return out
 
 
 # fmt: off

@@ -1,4 +1,4 @@
-"""The gate and its gradient, as epilogues of a matmul and as kernels of their own."""
+"""The gate and its gradient, as epilogues of a matmul."""
 
 import math
 
@@ -109,34 +109,3 @@ def own_block(width: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr) -> tl
     across = tl.cdiv(width, WIDTH)
     row = (tl.program_id(0) // across).to(tl.int64) * HEIGHT + tl.arange(0, HEIGHT)[:, None]
     return row, tl.program_id(0) % across * WIDTH
-
-
-# fmt: off
-@triton.jit(do_not_specialize_on_alignment=("end",))
-def gate_kernel(
-    hidden: tl.tensor, preactivation: tl.tensor, end: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:
-    # fmt: on
-    row, column = own_block(width, HEIGHT, WIDTH)
-    is_row = row < tl.load(end)
-    columns = column + tl.arange(0, WIDTH)
-    inside = is_row & (columns < width)
-    gates = preactivation + row * width * 2 + columns
-    opening, _ = activate(load_fp32(gates, inside), ACTIVATION)
-    up = load_fp32(gates + width, inside)
-    store_rounded(hidden + row * width + columns, opening * up, inside)
-
-
-# fmt: off
-@triton.jit(do_not_specialize_on_alignment=("end",))
-def gate_backward_kernel(
-    grad: tl.tensor, tensors: tl.tuple, end: tl.tensor, width: tl.tensor,
-    ACTIVATION: tl.constexpr, HEIGHT: tl.constexpr, WIDTH: tl.constexpr,
-) -> None:
-    # fmt: on
-    row, column = own_block(width, HEIGHT, WIDTH)
-    is_row = row < tl.load(end)
-    columns = column + tl.arange(0, WIDTH)
-    tile = load_fp32(grad + row * width + columns, is_row & (columns < width))
-    gate_backward_epilogue(tile, row, is_row, column, width, tensors, ACTIVATION)

@@ -117,19 +117,16 @@ def tiles_for(role: Role, dtype: torch.dtype, device: torch.device, aligned: boo
     return card.tf32 if aligned and precision(dtype) == "tf32" else card.small
 
 
-def fitted(tiles: Tiles, *, height: int = _ANY, width: int = _ANY, depth: int = _ANY) -> Tiles:
-    """For a product with a thin side, as LoRA's have.
+def fitted(tiles: Tiles, *, height: int = _ANY, width: int = _ANY) -> Tiles:
+    """For a result with a thin side, as LoRA's have.
 
     Memory bounds it, so it gets small tiles, of which several hide each other's waits.
     """
-    if min(height, width, depth) > _THIN:
+    if min(height, width) > _THIN:
         return tiles
-    width = min(width, _THIN) if depth <= _THIN else width
-    sizes = (
-        min(own, 128, max(power_of_two(size), 16))
-        for own, size in zip(tiles[:3], (height, width, depth), strict=True)
-    )
-    return Tiles(*sizes, warps=4, stages=min(tiles.stages, 3), resident=3, tma=False)
+    height = min(tiles.height, 128, max(power_of_two(height), 16))
+    width = min(tiles.width, 128, max(power_of_two(width), 16))
+    return Tiles(height, width, tiles.depth, warps=4, stages=min(tiles.stages, 3), resident=3)
 
 
 def attention_tiles(size: int, dtype: torch.dtype, device: torch.device) -> AttentionTiles | None:

@@ -31,6 +31,14 @@ class Epilogue(NamedTuple):
     """Rows in no group get tiles too, of zeros."""
 
 
+class LowRank(NamedTuple):
+    """A second product, [m, r] times [g, r, n], that starts each tile's sum. 16 divides r."""
+
+    lhs: Tensor
+    """Contiguous."""
+    rhs: Tensor
+
+
 class Product(NamedTuple):
     """`lhs[gather]` [m, k], or `lhs` itself, times `rhs` [g, k, n], ready to launch."""
 
@@ -41,6 +49,7 @@ class Product(NamedTuple):
     tiles: cards.Tiles
     parts: int
     """With 2, a tile's halves are the same columns of the product's halves, each `n` wide."""
+    low_rank: LowRank | None
 
 
 def prepare(
@@ -50,6 +59,7 @@ def prepare(
     groups: Groups,
     role: cards.Role = "gmm",
     parts: int = 1,
+    low_rank: LowRank | None = None,
 ) -> Product:
     lhs = cards.row_major(lhs)
     rhs = rhs if _is_k_major(rhs) else cards.row_major(rhs)
@@ -60,12 +70,12 @@ def prepare(
     )
     tiles = cards.tiles_for(role, lhs.dtype, lhs.device, aligned)
     if role == "gmm" and parts == 1:
-        tiles = cards.fitted(tiles, width=rhs.shape[2], depth=rhs.shape[1])
-    return Product(lhs, gather, rhs, groups, tiles, parts)
+        tiles = cards.fitted(tiles, width=rhs.shape[2])
+    return Product(lhs, gather, rhs, groups, tiles, parts, low_rank)
 
 
 def launch(product: Product, epilogue: Epilogue) -> None:
-    lhs, gather, rhs, groups, tiles, parts = product
+    lhs, gather, rhs, groups, tiles, parts, low_rank = product
     k, n = rhs.shape[1], rhs.shape[2] // parts
     schedule = groups.schedule(tiles.height)
     rhs_source = _rhs_source(product)
@@ -73,18 +83,20 @@ def launch(product: Product, epilogue: Epilogue) -> None:
     cards.bind(_row_product_kernel, cards.programs_for(tiles, lhs.device, most_tiles), lhs.device)(
         *(_lhs_source(product), lhs.stride(0), gather),
         *(rhs_source, *rhs.stride()),
+        *((*low_rank, *low_rank.rhs.stride()) if low_rank else [None] * 5),
         *(groups.bounds, *schedule, len(rhs), groups.rows, k, n, epilogue.tensors),
         EPILOGUE=epilogue.function,
         OPTION=epilogue.option,
         COVERS_REST=epilogue.covers_rest,
         PARTS=parts,
+        RANK=low_rank.lhs.shape[1] if low_rank else 0,
         K_MAJOR=_is_k_major(rhs),
         PRECISION=cards.precision(lhs.dtype),
         HEIGHT=tiles.height,
         WIDTH=tiles.width,
         DEPTH=tiles.depth,
         # In a flattened loop, Triton 3.6 forgets that a row of pointers is contiguous.
-        FLATTEN=tiles.flatten and isinstance(rhs_source, TensorDescriptor),
+        FLATTEN=tiles.flatten and isinstance(rhs_source, TensorDescriptor) and not low_rank,
         num_warps=tiles.warps,
         num_stages=tiles.stages,
     )
@@ -117,10 +129,11 @@ def _rhs_source(product: Product) -> Tensor | TensorDescriptor:
 def _row_product_kernel(
     lhs: tl.tensor, lhs_m: tl.tensor, gather: tl.tensor,
     rhs: tl.tensor, rhs_g: tl.tensor, rhs_k: tl.tensor, rhs_n: tl.tensor,
+    low: tl.tensor, high: tl.tensor, high_g: tl.tensor, high_r: tl.tensor, high_n: tl.tensor,
     bounds: tl.tensor, table: tl.tensor, tile_count: tl.tensor,
     groups: tl.tensor, rows: tl.tensor, k: tl.tensor, n: tl.tensor, tensors: tl.tuple,
     EPILOGUE: tl.constexpr, OPTION: tl.constexpr, COVERS_REST: tl.constexpr, PARTS: tl.constexpr,
-    K_MAJOR: tl.constexpr, PRECISION: tl.constexpr,
+    RANK: tl.constexpr, K_MAJOR: tl.constexpr, PRECISION: tl.constexpr,
     HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DEPTH: tl.constexpr, FLATTEN: tl.constexpr,
 ) -> None:
     # fmt: on
@@ -136,18 +149,26 @@ def _row_product_kernel(
         group, start, height = locate(y, table)
         column = x * SPAN
 
+        # A short tile repeats its last row, which saves a mask.
+        own_rows, in_part = start + tl.minimum(ys, height - 1), column + xs % SPAN
+        rhs_columns = (in_part + xs // SPAN * n).to(tl.int64)[None, :]
+
+        tile = tl.zeros((HEIGHT, WIDTH), tl.float32)
+        if RANK:
+            highs = high + group.to(tl.int64) * high_g + rhs_columns * high_n
+            for first in tl.range(0, RANK, 16, num_stages=1):
+                ranks = first + tl.arange(0, 16)
+                thin = tl.load(low + own_rows[:, None] * RANK + ranks[None, :])
+                wide = tl.load(highs + ranks[:, None] * high_r, in_part[None, :] < n, other=0.0)
+                tile = add_product(tile, thin, wide, PRECISION)
+
         if isinstance(lhs, tl.tensor):
-            # A short tile repeats its last row, which saves a mask.
-            source = start + tl.minimum(ys, height - 1)
+            source = own_rows
             if gather is not None:
                 source = tl.load(gather + source)
             lhs_rows = lhs + source[:, None] * lhs_m
         if isinstance(rhs, tl.tensor):
-            in_part = column + xs % SPAN
-            rhs_offsets = (in_part + xs // SPAN * n).to(tl.int64)[None, :] * rhs_n
-            rhs_columns = rhs + group.to(tl.int64) * rhs_g + rhs_offsets
-
-        tile = tl.zeros((HEIGHT, WIDTH), tl.float32)
+            rhs_starts = rhs + group.to(tl.int64) * rhs_g + rhs_columns * rhs_n
         for step in range(tl.cdiv(k, DEPTH)):
             term = step * DEPTH + terms
             if isinstance(lhs, tl.tensor):
@@ -156,7 +177,7 @@ def _row_product_kernel(
                 a = lhs.load([start.to(tl.int32), step * DEPTH])
             if isinstance(rhs, tl.tensor):
                 inside = (term[:, None] < k) & (in_part[None, :] < n)
-                b = tl.load(rhs_columns + term.to(tl.int64)[:, None] * rhs_k, inside, other=0.0)
+                b = tl.load(rhs_starts + term.to(tl.int64)[:, None] * rhs_k, inside, other=0.0)
             elif K_MAJOR:
                 b = rhs.load([group, 0, column, step * DEPTH]).reshape(WIDTH, DEPTH).T
             else:

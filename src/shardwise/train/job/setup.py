@@ -44,8 +44,8 @@ def prepare_run(options: TrainOptions, data_options: DataOptions, world_size: in
     folder.check_usable()
     state, device_type = newest_state(folder) or {}, _choose_device(options)
     dtype = options.dtype or state.get("settings", {}).get("dtype") or _best_dtype(device_type)
-    options = dataclasses.replace(options, dtype=dtype)
-    spec = tried_spec(load_config(options.model), options, data_options.seq_len, world_size)
+    in_dtype = dataclasses.replace(options, dtype=dtype)
+    spec = tried_spec(load_config(options.model), in_dtype, data_options.seq_len, world_size)
     _check_positions(spec)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else spec.dims.mesh.size
     _check_gpus(device_type, local_ranks)
@@ -129,7 +129,7 @@ def _choose_device(options: TrainOptions) -> str:
 
 
 def _best_dtype(device_type: str) -> Literal["fp32", "bf16"]:
-    on_gpu = device_type == "cuda" and torch.cuda.is_available()
+    on_gpu = device_type == "cuda" and torch.cuda.device_count() > 0
     return "bf16" if on_gpu and torch.cuda.is_bf16_supported(including_emulation=False) else "fp32"
 
 
