@@ -1,8 +1,10 @@
 """Tiny models on disk, a small data set, and runs of them."""
 
+import functools
 import itertools
 import json
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -10,10 +12,11 @@ import torch
 from shardwise.cli.options import pick
 from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
 from shardwise.options import flag
-from shardwise.train.job.entry import train
+from shardwise.train.job import entry
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.options import TrainOptions
 from tests.models import tiny_model
+from tests.nccl import faults_under_nccl, recorded
 
 DEFAULTS = {"steps": 10, "batch": 6, "seq_len": 46, "lr": 2e-3, "weight_decay": 0.1, "seed": 3}
 DENSE, MOE = "qwen2", "granitemoe"  # Both tie their embeddings.
@@ -32,6 +35,18 @@ def write_samples(path, count, seed):
             chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
             file.write(json.dumps(chat if rng.random() < 0.6 else {"text": words(11)}) + "\n")
     return str(path)
+
+
+def held_to_nccls_rules(launch):
+    def checked(function, ranks, **options):
+        if ranks == 1:
+            return launch(function, ranks, **options)
+        result, logs = launch(functools.partial(recorded, function), ranks, **options)
+        assert all(logs), "nothing was recorded"
+        assert faults_under_nccl(logs) == []
+        return result
+
+    return checked
 
 
 class Workshop:
@@ -60,7 +75,8 @@ class Workshop:
     def train(self, model, out=None, status=0, **options):
         out = out or self.new_folder()
         values = self.values(model, out, **options)
-        assert train(pick(TrainOptions, values), pick(DataOptions, values)) == status
+        with mock.patch.object(entry, "launch", held_to_nccls_rules(entry.launch)):
+            assert entry.train(pick(TrainOptions, values), pick(DataOptions, values)) == status
         return out
 
     def baseline(self, model, **options):
