@@ -45,7 +45,7 @@ def compiled(capability, workloads):
     assert process.returncode == 0, process.stderr
     kernels = [json.loads(line) for line in process.stdout.splitlines()]
     assert {kernel["workload"] for kernel in kernels} == set(workloads)
-    return kernels
+    return [kernel for kernel in kernels if kernel["kernel"] != "_schedule_kernel"]
 
 
 def matmuls(kernels):
