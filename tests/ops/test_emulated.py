@@ -18,7 +18,7 @@ built = native._path
 native._path = lambda name: library if name == isa else built(name)
 native.cpu_supports = lambda name: name == isa
 assert native.instruction_sets() == (isa,)
-suites = [f"tests/ops/{op}" for op in ("matmul", "softmax", "attention")]
+suites = [f"tests/ops/{op}" for op in ("matmul", "softmax", "attention", "fused")]
 suites += ["--ignore=tests/ops/matmul/test_native.py"]
 sys.exit(pytest.main([*suites, "-q", "-k", "not triton and not reference"]))
 """

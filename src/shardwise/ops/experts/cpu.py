@@ -48,7 +48,8 @@ class _NativeSteps(Steps):
         hidden = memory.empty(
             (len(preactivation), preactivation.shape[1] // 2), preactivation.dtype
         )
-        native.call("gate", preactivation, hidden, *_gate_options(hidden, bounds, activation))
+        halves = (x for half in preactivation.chunk(2, 1) for x in (half, half.stride(0)))
+        native.call("gated", *halves, hidden, *_gate_options(hidden, bounds, activation))
         # This is an output of the op, which must not show what the memory held before.
         preactivation[bounds[-1] :] = 0
         return hidden
@@ -58,7 +59,8 @@ class _NativeSteps(Steps):
     ) -> tuple[Tensor, Tensor, Tensor]:
         grads = memory.empty(preactivation.shape, grad.dtype), torch.empty_like(weights)
         options = _gate_options(grad, bounds, activation)
-        native.call("gate_backward", grad, preactivation.contiguous(), weights, *grads, *options)
+        operands = grad, preactivation.contiguous(), weights
+        native.call("weighted_gate_backward", *operands, *grads, *options)
         return grad, *grads
 
     def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
