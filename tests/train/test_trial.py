@@ -34,10 +34,10 @@ def tried(config, **options):
 
 
 def test_a_dropped_sink_gives_way_to_the_models_own_attention(shop, plant, capfd):
-    source, right = store_tiny("gpt_oss", shop.new_folder()), attention.softmax_attention
+    source, right = store_tiny("gpt_oss", shop.new_folder()), attention.attention
     expected = column(shop.train(source, steps=2), "loss")
     assert "own attention" not in capfd.readouterr().out
-    plant(attention, "softmax_attention", lambda *a, **k: right(*a, **k | {"sink": None}))
+    plant(attention, "attention", lambda *a, **k: right(*a, **k | {"sink": None}))
     assert column(shop.train(source, steps=2), "loss") == pytest.approx(expected, rel=1e-5)
     assert "own attention runs" in capfd.readouterr().out
 
