@@ -1,8 +1,9 @@
 """Every private or renamed API of torch and transformers that Shardwise needs."""
 
+import contextlib
 import copy
 import hashlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -187,6 +188,19 @@ def set_attention(model: torch.nn.Module, name: str) -> None:
     for module in model.modules():
         if hasattr(config := vars(module).get("config"), "_attn_implementation"):
             config._attn_implementation = name  # type: ignore[union-attr]
+
+
+@contextlib.contextmanager
+def masks_ignoring_documents() -> Iterator[None]:
+    """transformers looks for packed documents whenever it makes a mask, and the host waits."""
+    from transformers import masking_utils
+
+    search = masking_utils.find_packed_sequence_indices
+    masking_utils.find_packed_sequence_indices = lambda position_ids: None
+    try:
+        yield
+    finally:
+        masking_utils.find_packed_sequence_indices = search
 
 
 def mark_initialized(tensor: Any) -> None:

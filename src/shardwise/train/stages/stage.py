@@ -114,6 +114,7 @@ class Stage(nn.Module):
             if not compat.takes_other_attention(model):
                 raise UsageError("it does not use transformers' attention interface")
             compat.set_attention(model, register_packed_attention())
+            self._run_model = compat.masks_ignoring_documents()(self._run_model)
         if spec.paths.fusion:
             fuse(self)
         for module in self.modules():
