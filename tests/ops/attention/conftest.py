@@ -7,8 +7,8 @@ from shardwise.ops import native
 from tests.gpu.device import DEVICE, needs_triton
 from tests.ops.attention.suite import Backend
 
-# The interpreter takes about as long for one case as the others take for twenty.
-TRITON = Backend("triton", DEVICE, examples=60 if DEVICE == "cuda" else 4)
+# Each case is slow: the interpreter runs it, or a GPU compiles for its head sizes.
+TRITON = Backend("triton", DEVICE, examples=8 if DEVICE == "cuda" else 4)
 BACKENDS = [
     pytest.param(Backend("reference"), id="reference"),
     *(pytest.param(Backend("cpu", isa=isa), id=f"cpu-{isa}") for isa in native.instruction_sets()),
