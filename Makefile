@@ -2,14 +2,20 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
-BENCHMARKS := gmm experts softmax attention runtime
+BENCHMARKS := counts gmm experts softmax attention runtime
 SLOW_BENCHMARKS := training agreement checkpoint data plan trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
 OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)
 
-.PHONY: demo test lint test-large test-exhaustive test-jax test-torchax models bench bench-all
-.PHONY: gpu-check gpu-deps tpu-check constraints
+TRANSFORMERS_TESTS := $(addprefix tests/, train/test_against_transformers.py train/test_stage.py \
+	train/test_gpu_path.py integrations/test_attention.py integrations/test_experts.py \
+	checkpoint/test_hf.py compatibility/test_stored_runs.py test_counts.py)
+ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2
+floor = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
+
+.PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models
+.PHONY: bench bench-all gpu-check gpu-deps tpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
@@ -37,6 +43,14 @@ test-jax: .venv/tools
 		$(BIN)/python -m pip install --quiet --target .venv/jax "jax$$pin" "jaxlib$$pin" && \
 		PYTHONPATH=.venv/jax $(BIN)/pytest -n 2 $(JAX_TESTS) -k 'pallas or jax' || exit; \
 	done
+
+# The oldest transformers and Triton that we declare. Triton 3.6's interpreter fails on NumPy 2.4.
+test-oldest: .venv/tools
+	rm -rf .venv/oldest
+	$(BIN)/python -m pip install --quiet --target .venv/oldest \
+		transformers==$(call floor,transformers) triton==$(call floor,triton) 'numpy<2.4'
+	$(ON_OLDEST) $(TRANSFORMERS_TESTS)
+	$(ON_OLDEST) tests/ops -k triton
 
 # torchax 0.0.13 does not import on torch 2.13, so it has an environment of its own.
 test-torchax: | $(BIN)/python
