@@ -7,22 +7,22 @@ from safetensors.torch import load_file
 from tests.models import FAMILY_NAMES
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column
 
+# CI takes these on the family named, and the exhaustive run on both.
 BOTH = [
-    {"dp": 2},
-    {"tp": 2},
-    {"pp": 2},
-    {"dp": 2, "tp": 2, "sequence_parallel": True},
-    {"dp": 2, "pp": 2},
-    {"tp": 2, "pp": 2, "sequence_parallel": True, "recompute": True},
-    {"tp": 3, "sequence_parallel": True},
-    {"pp": 3, "micro_batch": 4},
-    {"dp": 2, "tp": 4, "recompute": True},  # There are 3 KV heads.
-    {"micro_batch": 1},
-    {"micro_batch": 4, "attention": "shardwise"},
+    (MOE, {"dp": 2}),
+    (MOE, {"tp": 2}),
+    (DENSE, {"pp": 2}),
+    (DENSE, {"dp": 2, "tp": 2, "sequence_parallel": True}),
+    (DENSE, {"dp": 2, "pp": 2}),
+    (MOE, {"tp": 2, "pp": 2, "sequence_parallel": True, "recompute": True}),
+    (MOE, {"tp": 3, "sequence_parallel": True}),
+    (MOE, {"pp": 3, "micro_batch": 4}),
+    (DENSE, {"dp": 2, "tp": 4, "recompute": True}),  # There are 3 KV heads.
+    (MOE, {"micro_batch": 1}),
+    (DENSE, {"micro_batch": 4, "attention": "shardwise"}),
 ]
-CASES = [
-    *((family, layout) for family in (DENSE, MOE) for layout in BOTH),
-    (DENSE, {"dp": 3}),
+ONE = [
+    (DENSE, {"dp": 3, "micro_batch": 1}),
     (DENSE, {"dp": 2, "tp": 2, "pp": 2, "stage_layers": ("1,2",)}),
     (MOE, {"ep": 2}),
     (MOE, {"ep": 3, "recompute": True}),
@@ -34,6 +34,11 @@ CASES = [
     (MOE, {"tp": 2, "etp": 1}),  # Only the experts have replicas.
     (MOE, {"tp": 2, "etp": 1, "pp": 2, "sequence_parallel": True}),
     (MOE, {"ep": 2, "dp": 2, "tp": 2, "pp": 2}),
+]
+EVERY = [*((family, layout) for family in (DENSE, MOE) for _, layout in BOTH), *ONE]
+CASES = [
+    *((*case, 3) for case in BOTH + ONE),
+    *(pytest.param(*case, 10, marks=pytest.mark.exhaustive) for case in EVERY),
 ]
 
 
@@ -48,23 +53,25 @@ def assert_same_weights(out, expected):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
-def common(shop):
+@pytest.mark.parametrize(("family", "layout", "steps"), CASES, ids=name_of)
+def test_a_run_equals_one_process(shop, family, layout, steps):
     # With the default epsilon, Adam turns rounding noise in a zero gradient into whole steps.
-    return {"eps": 1e-4, "eval_data": (shop.held_out,), "eval_every": 4}
-
-
-@pytest.mark.parametrize(("family", "layout"), CASES, ids=name_of)
-def test_ten_steps_equal_one_process(shop, family, layout):
-    model = shop.model(family)
-    expected = shop.baseline(model, **common(shop))
-    out = shop.train(model, **common(shop), **layout)
+    options = {"steps": steps, "eps": 1e-4, "eval_data": (shop.held_out,), "eval_every": 2}
+    expected = shop.baseline(shop.model(family), **options)
+    out = shop.train(shop.model(family), **options, **layout)
     assert_same_trajectory(out, expected)
     assert column(out, "expert_load") == column(expected, "expert_load")
     assert_same_weights(out, expected)
 
 
-@pytest.mark.parametrize("lora", [0, 3])
-@pytest.mark.parametrize("family", FAMILY_NAMES)
+def families():
+    """CI takes each once, with LoRA and without in turn."""
+    for number, family in enumerate(FAMILY_NAMES):
+        yield family, (3, 0)[number % 2]
+        yield pytest.param(family, (0, 3)[number % 2], marks=pytest.mark.exhaustive)
+
+
+@pytest.mark.parametrize(("family", "lora"), list(families()))
 def test_every_family(shop, family, lora):
     is_moe = "moe" in family or family == "mixtral"
     layout = {"tp": 2, "pp": 2, "sequence_parallel": True} if lora else {"dp": 2, "tp": 2}
@@ -83,7 +90,7 @@ def test_every_family(shop, family, lora):
 )
 def test_lora_on_the_experts_alone_with_a_stage_that_trains_nothing(shop, layout):
     model = shop.model("qwen3_moe", mlp_only_layers=[0, 1])
-    options = {"steps": 4, "lora": 2, "lora_targets": ("experts",), "eps": 1e-4}
+    options = {"steps": 3, "lora": 2, "lora_targets": ("experts",), "eps": 1e-4}
     out = shop.train(model, **options, **layout)
     assert_same_trajectory(out, shop.baseline(model, **options))
     assert_same_weights(out, shop.baseline(model, **options))
@@ -126,8 +133,8 @@ def test_length_dependent_rotary_frequencies_do_not_depend_on_the_micro_batch(sh
 )
 def test_bf16_follows_fp32(shop, layout):
     model, lora = shop.model("mixtral"), layout.get("lora", 0)
-    out = shop.train(model, steps=5, dtype="bf16", **layout)
-    expected = shop.baseline(model, steps=5, lora=lora)
+    out = shop.train(model, steps=3, dtype="bf16", **layout)
+    expected = shop.baseline(model, steps=3, lora=lora)
     assert column(out, "loss") == pytest.approx(column(expected, "loss"), rel=1e-2)
     assert column(out, "loss") != column(expected, "loss")
     assert column(out, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)

@@ -87,8 +87,9 @@ def assert_resumes(shop, family, out):
         (signal.SIGTERM, os.kill, {"dp": 2}),
         (signal.SIGUSR1, os.killpg, {"pp": 2}),  # As Slurm sends it.
         (signal.SIGINT, os.killpg, {"dp": 2}),  # As a terminal sends Ctrl-C.
-        (signal.SIGHUP, os.killpg, {"dp": 2}),  # As a terminal that closes sends it.
-        (signal.SIGINT, os.kill, {}),
+        # As a terminal that closes sends it.
+        pytest.param(signal.SIGHUP, os.killpg, {"dp": 2}, marks=pytest.mark.exhaustive),
+        pytest.param(signal.SIGINT, os.kill, {}, marks=pytest.mark.exhaustive),
     ],
 )
 def test_a_signal_saves_and_asks_to_be_run_again(shop, start, number, send, layout):
@@ -158,16 +159,15 @@ def test_a_run_outlives_its_reader_its_temporary_files_and_under_nohup_a_hangup(
     shutil.rmtree(tmp_path)
     os.killpg(command.process.pid, signal.SIGHUP)
     assert command.finish() == 0 and "Traceback" not in command.stderr, command.stderr
-    assert (command.out / "adapter/tokenizer.json").exists() and len(
-        column(command.out, "step")
-    ) == 60
+    assert (command.out / "adapter/tokenizer.json").exists()
+    assert len(column(command.out, "step")) == 60
 
 
-def test_a_save_needs_no_temporary_file(shop, start, tmp_path):
+def test_a_process_alone_saves_on_a_hangup_with_no_temporary_file(shop, start, tmp_path):
     command = start(DENSE, popen={"env": os.environ | {"TMPDIR": str(tmp_path)}}, **LONG)
     command.wait_for_step(2)
     shutil.rmtree(tmp_path)
-    command.process.terminate()
+    command.process.send_signal(signal.SIGHUP)
     assert command.finish() == RUN_AGAIN, command.stderr
     assert_resumes(shop, DENSE, command.out)
 

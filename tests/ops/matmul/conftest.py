@@ -19,6 +19,23 @@ BACKENDS = [
 ]
 
 
+# Pallas's experts are the reference's steps around its gmm, and JAX compiles each new shape slowly.
+PALLAS_EXPERTS = (
+    "test_output_and_gradients_match_fp64[pallas-dtype1]",
+    "test_lora_equals_the_merged_weights[pallas-8-dtype0]",
+    "test_an_empty_shard",
+    "test_slots_that_are_not_ours",
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        is_sampled = "matmul/test_experts.py" in item.nodeid and "[pallas" in item.name
+        if is_sampled and not item.name.startswith(PALLAS_EXPERTS):
+            item.add_marker(pytest.mark.exhaustive)
+
+
 @pytest.fixture(scope="module", params=BACKENDS)
 def backend(request):
     """Tests make their tensors on the default device, which this sets."""
