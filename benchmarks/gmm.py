@@ -158,7 +158,7 @@ def decoding_rows(rounds):
 
 def dense_row(name, n, rounds):
     dtype, k = DTYPES[name], 1024
-    chosen = dense.is_faster("cpu", dtype, k * n)
+    chosen = dense.is_faster("cpu", dtype)
     m = 512 if harness.torch_is_tuned(dtype) else 32
     inputs = [torch.randn(s).to(dtype).requires_grad_() for s in [(m, k), (n, k)]]
     grad = torch.randn(m, n).to(dtype)

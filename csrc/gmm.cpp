@@ -16,6 +16,9 @@ namespace {
 
 constexpr int64_t kLeastCutSide = 2 * kTileColumns;
 constexpr double kLeastTaskCost = 1 << 19;  // Below this, waking a thread takes longer.
+// Each piece packs its operands anew. Below this, that costs more than spare pieces gain in
+// balance.
+constexpr double kAmpleTaskCost = 1 << 28;
 
 // In multiply-adds. Reading b and writing the output each cost about as much as 8 more.
 double cost(const Product& p) { return (p.m + 8.0) * p.n * (p.k + 8.0); }
@@ -39,7 +42,7 @@ Kernel kernel_with(const Product& p) {
   // faster in wide blocks, which matters more the fewer rows use them.
   if (p.a.transposed || p.b.transposed) return multiply_tiled<Words, kMostDepth>;
   if (p.m > 8 * kTileRows) return multiply_tiled<Words, kMostDepth / 2>;
-  return multiply_tiled<Words, kMostDepth / 4>;
+  return multiply_tiled<Words, kMostDepth / 5>;
 }
 
 // Whatever decides the order of a sum is chosen here, before the product is cut.
@@ -89,17 +92,23 @@ Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product
                    [](const Product& a, const Product& b) { return cost(a) > cost(b); });
   const double least = std::max(kLeastTaskCost, total / (16 * threads));
   for (const Product& p : products) {
-    const double pieces = std::min(cost(p) / total * (2 * threads), cost(p) / least);
+    const int64_t shares = total >= 2 * threads * kAmpleTaskCost ? 2 * threads : threads;
+    const double pieces = std::min(cost(p) / total * shares, cost(p) / least);
     cut(kernel_for(p), p, threads == 1 ? 1 : std::ceil(pieces), tasks);
     total -= cost(p);
   }
-  return parallel_for(tasks.size(), threads,
-                      [&](int64_t i) { tasks[i].kernel(tasks[i].product); });
+  return parallel_for(tasks.size(), threads, [&](int64_t i) { tasks[i].kernel(tasks[i].product); });
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }
 
 }  // namespace
+
+// Any products that write to no operand of another. Threads share them as they would groups.
+SHARDWISE_EXPORT Status shardwise_multiply(const Product* products, int64_t count,
+                                           int64_t threads) {
+  return multiply_groups(count, threads, [&](int64_t i) { return products[i]; });
+}
 
 // out[rows] = lhs[rows] rhs[g] + addend[rows], for the rows bounds[g]..bounds[g + 1] of each group.
 SHARDWISE_EXPORT Status shardwise_gmm(const Matrix* lhs, const Matrix* rhs, const Matrix* addend,
@@ -117,8 +126,8 @@ SHARDWISE_EXPORT Status shardwise_tgmm(const Matrix* lhs, const Matrix* rhs, con
                                        int64_t k, int64_t n, int64_t threads) {
   return multiply_groups(groups, threads, [&](int64_t g) {
     const int64_t first = bounds[g], rows = bounds[g + 1] - first;
-    return Product{lhs->from(0, first), rhs->from(first, 0), addend->group(g), out->group(g),
-                   k, n, rows};
+    return Product{
+        lhs->from(0, first), rhs->from(first, 0), addend->group(g), out->group(g), k, n, rows};
   });
 }
 

@@ -123,6 +123,19 @@ SHARDWISE_INLINE Vec min(Vec a, Vec b) { return a < b ? a : b; }
 
 SHARDWISE_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffffu); }
 
+SHARDWISE_INLINE Vec sqrt(Vec v) {
+#if defined(SHARDWISE_AVX512)
+  return _mm512_sqrt_ps(v);
+#elif defined(SHARDWISE_AVX2)
+  return _mm256_sqrt_ps(v);
+#elif defined(SHARDWISE_NEON)
+  return vsqrtq_f32(v);
+#else
+  for (int i = 0; i < kLanes; ++i) v[i] = __builtin_sqrtf(v[i]);
+  return v;
+#endif
+}
+
 // Fold the lanes into four, or into one, in a fixed order.
 
 template <class Op>

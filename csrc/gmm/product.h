@@ -44,14 +44,19 @@ struct Matrix {
 };
 
 // out[m, n] = a[m, k] b[k, n] + addend[m, n]. The addend may have no data, or be `out` itself.
-// `out` is neither transposed nor indexed.
+// `out` is neither transposed nor indexed. In step with _PRODUCT in ops/dense.py.
 struct Product {
   Matrix a, b, addend, out;
   int64_t m, n, k;
 
   Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
-    return {a.from(row, 0), b.from(0, column), addend.from(row, column), out.from(row, column),
-            rows,           columns,           k};
+    return {a.from(row, 0),
+            b.from(0, column),
+            addend.from(row, column),
+            out.from(row, column),
+            rows,
+            columns,
+            k};
   }
 };
 

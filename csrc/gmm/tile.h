@@ -10,7 +10,7 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
-constexpr int64_t kMostDepth = 512;  // In words. A tile's rows of a stay in the first cache.
+constexpr int64_t kMostDepth = 640;  // In words. A tile's rows of a stay in the first cache.
 constexpr int64_t kStrideA = kMostDepth + 16;
 
 constexpr int64_t kStepsPerFetch = 8;

@@ -99,6 +99,7 @@ inline void multiply_tiles(Words* sums, const Words* a, const Words* b) {
   LANES(__m512, (_i < 8 ? a : b)[((order) >> (_i / 4 * 2) & 3) * 4 + _i % 4])
 #define _mm512_shuffle_ps(a, b, order) \
   LANES(__m512, (_i % 4 < 2 ? a : b)[_i / 4 * 4 + ((order) >> (_i % 4 * 2) & 3)])
+#define _mm512_sqrt_ps(v) LANES(__m512, __builtin_sqrtf((v)[_i]))
 #define _mm512_stream_si512 emulated::stream
 #define _mm_cmpneq_epi8_mask(a, b) (~_mm_movemask_epi8(_mm_cmpeq_epi8(a, b)))
 

@@ -67,7 +67,7 @@ def test_where_torchs_matmul_is_slow_no_layer_uses_it(monkeypatch):
     with torch.profiler.profile() as profile:
         (summed_loss(stage, batch) / 18).backward()
     ops = {event.key for event in profile.key_averages()}
-    assert ops & {"aten::mm", "aten::addmm", "shardwise::gmm"} == {"shardwise::gmm"}
+    assert ops & {"aten::mm", "aten::addmm", "aten::addmm_", "_Linear"} == {"_Linear"}
     mean_loss(model, documents_of(batch)).backward()
     ours, theirs = ({n: p.grad for n, p in each.named_parameters()} for each in (stage, model))
     torch.testing.assert_close(ours, theirs)

@@ -1,53 +1,124 @@
-"""Dense layers on the grouped matmul, for where torch's own CPU matmul is slow."""
+"""Dense layers on the CPU kernels, for where torch's own matmul is slower.
 
-import math
+A step makes a thousand of these calls with cold caches, so they go straight to the library. Both
+products of a backward pass go in one call, so that threads can take one each and cut neither.
+"""
+
+import struct
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd.function import once_differentiable
+from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise import compat
-from shardwise.ops import backends, native
-from shardwise.ops.gmm import gmm
-from shardwise.ops.operands import autocast, check_same, widen
+from shardwise.ops import backends, memory, native
 
-_LARGE_WEIGHT = 1 << 24
+_PRODUCT = struct.Struct("27q")  # In step with Product in csrc/gmm/product.h.
+_NO_MATRIX = (0,) * 6
+_CPU = torch.device("cpu")
+
+
+class Product(NamedTuple):
+    """`out = a @ b + addend`, rounded once. Dtypes may differ, and `addend` may be `out`."""
+
+    out: Tensor
+    a: Tensor
+    b: Tensor
+    addend: Tensor | None = None
+
+
+def multiply(*products: Product) -> None:
+    """Shapes are the caller's to check. Each `out` has adjacent columns, and is in no other."""
+    packed, copies = b"", list[Tensor]()
+    for out, a, b, addend in products:
+        added = _NO_MATRIX if addend is None else _matrix(addend, copies)
+        operands = *_matrix(a, copies), *_matrix(b, copies), *added, *_matrix(out, copies)
+        packed += _PRODUCT.pack(*operands, *out.shape, a.shape[1])
+    native.call("multiply", packed, len(products))
+
+
+def _matrix(x: Tensor, copies: list[Tensor]) -> tuple[int, ...]:
+    (down, across), size = x.stride(), x.itemsize
+    if across == 1 or x.shape[1] == 1:
+        return x.data_ptr(), native.DTYPES[x.dtype], False, down * size, 0, 0
+    if down == 1:
+        return x.data_ptr(), native.DTYPES[x.dtype], True, across * size, 0, 0
+    copies.append(x.contiguous())
+    return _matrix(copies[-1], copies)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """`torch.nn.functional.linear`, as a grouped matmul with one group."""
+    """`torch.nn.functional.linear`, which also serves whatever the kernels do not take."""
     if has_torch_function((x, weight, bias)):
         return handle_torch_function(linear, (x, weight, bias), x, weight, bias)
-    x = autocast(x)
-    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
-    stack = torch.atleast_2d(weight).unsqueeze(0)
-    sizes = rows.new_full((1,), rows.shape[0], dtype=torch.int64)
-    if bias is None:
-        out = gmm(rows, stack, sizes, transpose_rhs=True)
-    else:
-        bias = autocast(bias)
-        check_same("dtype", x=x, bias=bias)
-        # The bias joins the sum before that is rounded.
-        bias = widen(bias)
-        out = gmm(rows, stack, sizes, transpose_rhs=True, out_dtype=bias.dtype)
-        out = out.add_(bias).to(x.dtype)
-    return out.view((*x.shape[:-1], *weight.shape[:-1]))
+    if not _takes(x, weight, bias):
+        return F.linear(x, weight, bias)
+    return _Linear.apply(x, weight, bias)
 
 
-def is_faster(device: torch.device | str, dtype: torch.dtype, weight_size: int = 0) -> bool:
-    """Whether `linear` beats torch's, forward plus backward, on a weight of that many elements.
+def _takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+    return (
+        x.is_cpu
+        and weight.is_cpu
+        and x.dtype == weight.dtype
+        and weight.ndim == 2
+        and x.shape[-1:] == weight.shape[1:]
+        and (bias is None or (bias.is_cpu and (bias.dtype, *bias.shape) == (x.dtype, len(weight))))
+        and x.numel() * weight.numel() > 0
+        and not torch.is_autocast_enabled("cpu")
+        and _runs(x.dtype)
+    )
+
+
+def _runs(dtype: torch.dtype) -> bool:
+    return backends.obstacle("gmm", "cpu", _CPU, dtype) is None
+
+
+def _rows(x: Tensor) -> Tensor:
+    return x.reshape(-1, x.shape[-1])
+
+
+class _Linear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        needs_x, needs_weight, _ = ctx.needs_input_grad
+        ctx.save_for_backward(x if needs_weight else None, weight if needs_x else None)
+        ctx.shapes = x.shape, weight.shape
+        out = memory.empty((*x.shape[:-1], weight.shape[0]), x.dtype)
+        rows = _rows(out)
+        multiply(Product(rows, _rows(x), weight.T, None if bias is None else bias.expand_as(rows)))
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight), grad = ctx.saved_tensors, _rows(grad)
+        grad_x = grad_weight = None
+        products = []
+        if weight is not None:
+            grad_x = memory.empty(ctx.shapes[0], grad.dtype)
+            products.append(Product(_rows(grad_x), grad, weight))
+        if x is not None:
+            grad_weight = memory.empty(ctx.shapes[1], grad.dtype)
+            products.append(Product(grad_weight, grad.T, _rows(x)))
+        multiply(*products)
+        return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:
+    """Whether `linear` beats torch's, forward plus backward.
 
     This is a rule, not a measurement, so that every run on a machine gives the same bits.
     """
-    device = torch.device(device)
-    if device.type != "cpu" or dtype not in native.DTYPES:
+    if torch.device(device).type != "cpu" or not _runs(dtype):
         return False
-    if backends.obstacle("gmm", "cpu", device, dtype):
-        return False
+    # MKL and oneDNN are tuned for Intel's CPUs.
+    is_amd = native.cpu_supports("amd") and native.cpu_supports("avx2")
     if dtype == torch.float32:
-        # On AMD's CPUs, MKL falls behind once the weight no longer fits in the cache.
-        is_untuned = native.cpu_supports("amd") and torch.backends.mkl.is_available()
-        return is_untuned and weight_size >= _LARGE_WEIGHT
+        return is_amd and torch.backends.mkl.is_available()
     # oneDNN takes bf16 on any CPU with AVX-512, and emulates the instructions that it lacks.
     is_emulated = native.cpu_supports("avx512") and not native.cpu_supports("avx512_bf16")
-    return is_emulated or not compat.onednn_multiplies(dtype)
+    return is_amd or is_emulated or not compat.onednn_multiplies(dtype)

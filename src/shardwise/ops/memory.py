@@ -6,8 +6,10 @@ asks for the same sizes in every layer, so freed blocks are kept for the next re
 """
 
 import contextlib
+import ctypes
 import math
 import mmap
+import platform
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -21,6 +23,7 @@ SMALLEST = 8 << 20
 MOST_IDLE = 512 << 20
 MOST_HELD = 128 << 20  # The system may take idle pages beyond these. Offering them takes time.
 _HUGE_PAGE = 2 << 20
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3  # From glibc's malloc.h.
 
 # Oldest first. Blocks come back from any thread, even in the middle of `_take` by garbage
 # collection, so there is no lock, only the deque's atomic operations.
@@ -44,6 +47,17 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     weakref.finalize(lease, _give_back, block).atexit = False
     # Not a view: autograd forbids writing to a view that was made inside an op.
     return torch.frombuffer(lease, dtype=dtype, count=count).resize_(shape)
+
+
+def keep_freed_heap() -> None:
+    """Has glibc keep what a training step frees, which the next one would fault in again.
+
+    This holds for the whole process, and covers torch's own results of up to 32 MiB.
+    """
+    if platform.libc_ver()[0] == "glibc":
+        mallopt = ctypes.CDLL(None).mallopt
+        mallopt(_M_TRIM_THRESHOLD, -1)
+        mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
 def idle_bytes() -> int:

@@ -21,6 +21,8 @@ from shardwise.errors import UsageError
 # In step with DType in csrc/simd.h.
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 
+Argument = Tensor | ctypes.Structure | bytes | float | None
+
 _BEST_FIRST = ("amx", "avx512_bf16", "avx512", "avx2", "neon", "portable")
 _forced: list[str] = []
 _FORKED_WITHOUT_EXEC = 0x40  # among a Linux process's flags
@@ -55,6 +57,7 @@ def instruction_sets() -> tuple[str, ...]:
     return tuple(names)
 
 
+@functools.cache
 def cpu_supports(name: str) -> bool:
     return bool(_library("portable").shardwise_supports(name.encode()))
 
@@ -82,11 +85,11 @@ def forced(name: str) -> Iterator[None]:
         _forced.pop()
 
 
-def call(kernel: str, *arguments: Tensor | ctypes.Structure | float | None) -> None:
+def call(kernel: str, *arguments: Argument) -> None:
     """Run `Status shardwise_<kernel>(arguments..., int64_t threads)` on torch's thread count.
 
     An int is passed as int64_t and a float as double. A tensor is passed as a pointer to its data,
-    a structure as a pointer to it, and None as a null pointer.
+    a structure or bytes as a pointer to them, and None as a null pointer.
     """
     function = getattr(_library(instruction_set()), f"shardwise_{kernel}")
     if function(*map(_to_c, arguments), ctypes.c_int64(torch.get_num_threads())) != 0:
@@ -104,14 +107,16 @@ def advise_huge_pages(tensor: Tensor) -> None:
     advise(ctypes.c_void_p(tensor.data_ptr()), ctypes.c_size_t(tensor.nbytes))
 
 
-def _to_c(argument: Tensor | ctypes.Structure | float | None) -> object:
+def _to_c(argument: Argument) -> object:
     if isinstance(argument, int):
         return ctypes.c_int64(argument)
     if isinstance(argument, float):
         return ctypes.c_double(argument)
     if isinstance(argument, ctypes.Structure):
         return ctypes.byref(argument)
-    return None if argument is None else ctypes.c_void_p(argument.data_ptr())
+    if argument is None or isinstance(argument, bytes):
+        return argument
+    return ctypes.c_void_p(argument.data_ptr())
 
 
 def _path(name: str) -> Path | None:

@@ -91,9 +91,13 @@ def _partial_norms(gradients: list[Tensor]) -> Tensor:
     return torch.stack(compat.foreach_norm(gradients, 2, dtype=torch.float64))
 
 
+def clip_factor(norm: Tensor, max_norm: float) -> Tensor:
+    return (max_norm / (norm + 1e-6)).clamp(max=1.0)
+
+
 @torch.no_grad()
 def clip_gradients(held: Iterable[LocalShard], norm: Tensor, max_norm: float) -> None:
-    factor = (max_norm / (norm + 1e-6)).clamp(max=1.0)
+    factor = clip_factor(norm, max_norm)
     for alike in _gradients_by_kind(held):
         wide = torch.promote_types(alike[0].dtype, torch.float32)
         compat.foreach_mul_(alike, factor.to(alike[0].device, wide))

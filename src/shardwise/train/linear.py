@@ -13,7 +13,7 @@ from shardwise.ops import dense
 
 
 def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
-    matmul = dense.linear if dense.is_faster(x.device, x.dtype, weight.numel()) else F.linear
+    matmul = dense.linear if dense.is_faster(x.device, x.dtype) else F.linear
     return matmul(x, weight, bias)
 
 

@@ -4,10 +4,12 @@ import math
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 from torch.optim.adamw import adamw
 
 from shardwise.model import facts
-from shardwise.parallel.state import LocalShard
+from shardwise.ops import native
+from shardwise.parallel.state import LocalShard, clip_factor, clip_gradients
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
 
@@ -30,7 +32,7 @@ def learning_rate(options: TrainOptions, step: int) -> float:
 
 
 class AdamW:
-    """Torch's fused update, with moments that lie exactly like their parameters.
+    """A fused update, with moments that lie exactly like their parameters.
 
     A missing gradient counts as zero, so the step number is all the other state there is.
     """
@@ -53,10 +55,23 @@ class AdamW:
         }
 
     @torch.no_grad()
-    def update(self, step: int, lr: float) -> None:
-        for decays, decay in ((True, self._options.weight_decay), (False, 0.0)):
-            group = [held for held in self.local_shards if (held.name in self._decaying) == decays]
-            if group:
+    def update(self, step: int, lr: float, norm: Tensor | None = None) -> None:
+        """Given the gradient's `norm`, it clips the gradient first."""
+        options, others = self._options, []
+        factor = 1.0 if norm is None or not norm.is_cpu else float(clip_factor(norm, options.clip))
+        for held in self.local_shards:
+            if not _is_native(weight := held.local):
+                others.append(held)
+                continue
+            grad = torch.zeros_like(weight) if (grad := held.local_grad) is None else grad
+            moments = (self.moments[kind][held.name] for kind in MOMENTS)
+            decay = options.weight_decay * (held.name in self._decaying)
+            rates = map(float, (factor, lr, options.beta1, options.beta2, options.eps, decay))
+            native.call("adamw", weight, grad.contiguous(), *moments, weight.numel(), step, *rates)
+        if norm is not None:
+            clip_gradients(others, norm, options.clip)
+        for decays, decay in ((True, options.weight_decay), (False, 0.0)):
+            if group := [held for held in others if (held.name in self._decaying) == decays]:
                 self._update_group(group, step, lr, decay)
 
     def _update_group(self, group: list[LocalShard], step: int, lr: float, decay: float) -> None:
@@ -83,3 +98,9 @@ class AdamW:
             eps=self._options.eps,
             maximize=False,
         )
+
+
+def _is_native(weight: Tensor) -> bool:
+    """On the CPU, torch's update would take another pass over the gradient to clip it."""
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and weight.is_contiguous()
+    return is_plain and bool(native.instruction_sets())

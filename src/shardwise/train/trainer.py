@@ -10,9 +10,10 @@ import torch
 
 from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
 from shardwise.layout import Mesh
+from shardwise.ops import memory
 from shardwise.parallel.fsdp_schedule import FsdpSchedule
 from shardwise.parallel.pipeline_parallel import stage_of
-from shardwise.parallel.state import LocalShard, clip_gradients, gradient_norm
+from shardwise.parallel.state import LocalShard, gradient_norm
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.faults import RunFailed
 from shardwise.train.optimizer import AdamW, learning_rate
@@ -32,6 +33,8 @@ class Trainer:
 
     def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
         self.spec, self.rank, self.device = spec, rank, device
+        if device.type == "cpu":
+            memory.keep_freed_heap()
         self.mesh = spec.dims.mesh_on(device.type)
         self.stage = build_stage(spec, rank, device)
         self.local_shards = stage_shards(self.stage, rank)
@@ -60,10 +63,9 @@ class Trainer:
                     "update and saved nothing. A lower --lr may help; pass it with "
                     "--allow-changes to go on from the last checkpoint."
                 )
-        if options.clip and record["grad_norm"] > options.clip:
-            clip_gradients(self.local_shards, norm, options.clip)
+        clips = options.clip and record["grad_norm"] > options.clip
         record["lr"] = learning_rate(options, step)
-        self.optimizer.update(step, record["lr"])
+        self.optimizer.update(step, record["lr"], norm if clips else None)
         for shard in self.local_shards:
             shard.parameter.grad = None
         return record | self._speed(batch, time.perf_counter() - started)

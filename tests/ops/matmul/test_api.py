@@ -14,10 +14,8 @@ from shardwise.ops.experts.steps import Steps
 from shardwise.ops.gmm import library, reference
 from shardwise.ops.gmm.bounds import clamped_bounds
 from tests.ops.matmul.suite import (
-    DTYPES,
     GATES,
     adapters,
-    assert_products_match,
     differentiate,
     layer,
     random,
@@ -141,7 +139,7 @@ def everything(ids, sizes, x, weights, gate_up, down, a, b):
     x = lora_experts(x, ids, weights, gate_up, down, down_lora=(a, b), activation="gelu")
     y = sw.gmm(x, gate_up[1:], sizes, transpose_rhs=True, group_offset=1)
     grad_x, _ = sw.gmm_backward(y, x, gate_up, sizes, transpose_rhs=True)
-    return sw.tgmm(dense.linear(grad_x, down[0].T, weights[:7, 0]).T, y, sizes)
+    return sw.tgmm(F.linear(grad_x, down[0].T, weights[:7, 0]).T, y, sizes)
 
 
 @pytest.mark.parametrize("dynamic", [False, True])
@@ -217,20 +215,3 @@ def test_activation_names_mean_what_transformers_means():
             known.add(ours)
             torch.testing.assert_close(GATES[ours](x), ACT2FN[name](x))
     assert known == GATES.keys()
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-@pytest.mark.parametrize("batch", [(2, 9), (0, 3), (1,)])
-@pytest.mark.parametrize("has_bias", [False, True])
-def test_dense_linear_matches_fp64(dtype, batch, has_bias):
-    inputs = [random((*batch, 37), dtype), random((21, 37), dtype)]
-    inputs += [torch.randn(21).to(dtype).requires_grad_()] * has_bias
-    assert_products_match(dense.linear, F.linear, inputs, torch.randn(*batch, 21).to(dtype))
-
-
-def test_dense_linear_takes_vectors_and_autocast():
-    x, weight = torch.randn(5), torch.randn(3, 5)
-    torch.testing.assert_close(dense.linear(x, weight), F.linear(x, weight))
-    torch.testing.assert_close(dense.linear(weight, x), F.linear(weight, x))
-    with torch.autocast("cpu", torch.bfloat16):
-        torch.testing.assert_close(dense.linear(x, weight, x[:3]), F.linear(x, weight, x[:3]))

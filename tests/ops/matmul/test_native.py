@@ -117,25 +117,20 @@ exit(bool(os.wait()[1]))
 
 
 @built
-def test_dense_layers_use_our_kernel_where_torch_has_only_plain_loops(monkeypatch):
-    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
-    assert dense.is_faster("cpu", torch.bfloat16)
-    assert not dense.is_faster("cpu", torch.float32)
-    assert not dense.is_faster("cuda", torch.bfloat16)
-
-
-@built
-@pytest.mark.parametrize("is_amd", [False, True])
-def test_large_fp32_layers_use_our_kernel_where_mkl_is_not_at_home(monkeypatch, is_amd):
+@pytest.mark.parametrize(
+    ("cpu", "in_fp32", "in_bf16"),
+    [
+        ("amd avx2", True, True),
+        ("amd avx2 avx512 avx512_bf16", True, True),
+        ("avx2", False, True),
+        ("avx2 avx512", False, True),
+        ("avx2 avx512 avx512_bf16", False, False),
+    ],
+)
+def test_dense_layers_use_our_kernel_where_torchs_is_not_tuned(monkeypatch, cpu, in_fp32, in_bf16):
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
-    monkeypatch.setattr(native, "cpu_supports", lambda name: is_amd)
-    assert dense.is_faster("cpu", torch.float32, 49155 * 1024) == is_amd
-    assert not dense.is_faster("cpu", torch.float32, 1024 * 1024)
-
-
-@built
-@pytest.mark.parametrize("has_bf16", [False, True])
-def test_dense_layers_use_our_kernel_where_onednn_emulates_bf16(monkeypatch, has_bf16):
-    monkeypatch.setattr(dense.compat, "onednn_multiplies", lambda dtype: True)
-    monkeypatch.setattr(native, "cpu_supports", lambda name: has_bf16 or name == "avx512")
-    assert dense.is_faster("cpu", torch.bfloat16) != has_bf16
+    monkeypatch.setattr(dense.compat, "onednn_multiplies", lambda dtype: "avx512" in cpu)
+    monkeypatch.setattr(native, "cpu_supports", lambda name: name in cpu.split())
+    assert dense.is_faster("cpu", torch.float32) == in_fp32
+    assert dense.is_faster("cpu", torch.bfloat16) == in_bf16
+    assert not dense.is_faster("cuda", torch.bfloat16)

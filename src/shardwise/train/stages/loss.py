@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardwise.layout import Mesh
-from shardwise.ops import fused
+from shardwise.ops import dense, fused, memory
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.linear import linear
 
@@ -143,6 +143,10 @@ def _losses(outputs_CV: Tensor, targets: Tensor, head: Logits, *, leaves_gradien
 
 def _add_product(total: Tensor | None, a: Tensor, b: Tensor) -> Tensor:
     """`total + a @ b` in fp32, in the memory of `total` if there is one."""
+    if a.numel() and dense.is_faster(a.device, a.dtype):
+        out = memory.empty((len(a), b.shape[1]), torch.float32) if total is None else total
+        dense.multiply(dense.Product(out, a, b, total))
+        return out
     if a.dtype == torch.float32 and total is not None:
         return total.addmm_(a, b)
     if a.dtype == torch.float32 or a.is_cpu:
