@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
+_aten = torch.ops.aten
+
 
 def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.ProcessGroup:
     """A process group of `ranks`, in that order, made by its members alone.
@@ -131,14 +133,14 @@ def varlen_flash_forward(
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Causal flash attention and its log-sum-exp. See `_flash_options` for `documents`."""
     options = _flash_options(*documents)
-    return torch.ops.aten._flash_attention_forward(q, k, v, return_debug_mask=False, **options)[:2]
+    return _aten._flash_attention_forward(q, k, v, return_debug_mask=False, **options)[:2]
 
 
 def varlen_flash_backward(operands: list[torch.Tensor], lse: torch.Tensor, *documents: Any) -> Any:
     """`operands` are the output's gradient, q, k, v and the output."""
     seeds = {"rng_state": lse.new_empty(2, dtype=torch.uint64), "unused": lse.new_empty(0)}
     options = _flash_options(*documents)
-    return torch.ops.aten._flash_attention_backward(*operands, lse, **seeds, **options)
+    return _aten._flash_attention_backward(*operands, lse, **seeds, **options)
 
 
 def _flash_options(

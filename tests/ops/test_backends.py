@@ -47,10 +47,9 @@ def test_other_back_ends_check_a_tiling_and_have_no_use_for_it():
         sw.gmm(*OPERANDS, tiling=128)
 
 
-@pytest.mark.parametrize("op", ["gmm", "experts", "attention"])
+@pytest.mark.parametrize("op", ["gmm", "experts"])
 def test_on_a_gpu_where_triton_fails_torchs_kernels_run_and_say_so(op, monkeypatch):
     pytest.importorskip("triton")
     monkeypatch.setattr(backends.module(op, "triton"), "obstacle", lambda *_: "no C compiler")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     with pytest.warns(RuntimeWarning, match="torch's slower kernels on cuda: no C compiler"):
         assert backends.choose(op, None, torch.device("cuda", 0), torch.bfloat16) == "torch"

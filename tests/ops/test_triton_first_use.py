@@ -129,6 +129,7 @@ def test_cpu_tensors_need_the_interpreter(monkeypatch):
 
 def test_a_first_use_inside_a_cuda_graph_says_what_to_do(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
+    monkeypatch.setattr(first_use.cards, "describe", lambda _: (first_use.cards.HOPPER, 132))
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
     with pytest.raises(UsageError, match="once before capturing"):
         gmm_kernels.obstacle(torch.device("cuda", 0), torch.bfloat16)

@@ -3,12 +3,15 @@
 An interpreter cannot show a race or a miscompile, and chips and compilers change.
 """
 
+import contextlib
 import dataclasses
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from shardwise.errors import UsageError
 
 
 @dataclasses.dataclass
@@ -44,10 +47,16 @@ def fault(
     is_coarse: bool = False,
 ) -> str | None:
     """How `kernels` fail the trial, or None. `is_coarse`: the user lets them round fp32."""
+    if inputs.device.type == "cuda" and torch.cuda.is_current_stream_capturing():
+        raise UsageError(
+            "Shardwise checks its GPU kernels at first use, which a CUDA graph cannot capture. "
+            "Run the same work once before capturing it."
+        )
     expected = trial(reference, dataclasses.replace(inputs, device=torch.device("cpu")))
     try:
-        results = trial(kernels, inputs)
-        found = {name: value.cpu() for name, value in results.items() if value is not None}
+        with _host_reads_allowed(inputs.device):
+            results = trial(kernels, inputs)
+            found = {name: value.cpu() for name, value in results.items() if value is not None}
     except torch.OutOfMemoryError:
         raise  # says nothing about the kernels, and an answer is kept for good
     except Exception as error:
@@ -69,3 +78,16 @@ def _agree(found: Tensor, want: Tensor, rounding: torch.dtype) -> bool:
     """Element by element, to a few roundings of the largest. NaN agrees with nothing."""
     bound = max(4 * torch.finfo(rounding).eps, 1e-4) * want.float().abs().max()
     return bool(((found.float() - want.float()).abs() <= bound).all())
+
+
+@contextlib.contextmanager
+def _host_reads_allowed(device: torch.device) -> Iterator[None]:
+    """A user who is hunting for host reads should not find this one, which happens once."""
+    mode = torch.cuda.get_sync_debug_mode() if device.type == "cuda" else 0
+    if mode:
+        torch.cuda.set_sync_debug_mode(0)
+    try:
+        yield
+    finally:
+        if mode:
+            torch.cuda.set_sync_debug_mode(mode)

@@ -1,14 +1,23 @@
 """The custom ops and their gradient. They bring every input to the one form that back ends take."""
 
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.ops import backends
+from shardwise.ops.attention import torch as flash
 from shardwise.ops.attention.packing import Options, Packing
 from shardwise.ops.operands import adjacent, widen
+
+
+def _kernels(backend: str | None, q: Tensor, v: Tensor, options: Options) -> ModuleType:
+    """Flash attention is tuned for every card, so Triton takes only what that cannot."""
+    if backend is None and q.is_cuda and flash.applies(q, v, options):
+        backend = None if backends.obstacle("attention", "torch", q.device, q.dtype) else "torch"
+    return backends.load("attention", backend, q.device, q.dtype)
 
 
 @torch.library.custom_op("shardwise::attention", mutates_args=())
@@ -24,12 +33,12 @@ def attention_op(
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
     """The output, and the log of each row's sum of exponentials."""
-    kernels = backends.load("attention", backend, q.device, q.dtype)
+    options = Options(scale, window, softcap)
+    kernels = _kernels(backend, q, v, options)
     if not (q.numel() and v.numel()):
         out, lse = _shapes(q, k, v)
         return out, lse.fill_(torch.inf)
     sink = None if sink is None else sink.contiguous()
-    options = Options(scale, window, softcap)
     return kernels.forward(*map(adjacent, (q, k, v)), sink, Packing(tuple(lengths)), options)
 
 
@@ -49,10 +58,11 @@ def _backward_op(
 ) -> tuple[Tensor, Tensor, Tensor]:
     if not out.numel():
         return q.new_zeros(q.shape), k.new_zeros(k.shape), v.new_zeros(v.shape)
-    return backends.load("attention", backend, q.device, q.dtype).backward(
+    options = Options(scale, window, softcap)
+    return _kernels(backend, q, v, options).backward(
         *map(adjacent, (grad, q, k, v)),
         *(out.contiguous(), lse.contiguous()),
-        *(Packing(tuple(lengths)), Options(scale, window, softcap)),
+        *(Packing(tuple(lengths)), options),
     )
 
 

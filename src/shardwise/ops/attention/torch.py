@@ -4,6 +4,8 @@ They are called by name, because before torch 2.13 `varlen_attn` takes no groupe
 their backward pass serves a sink too if it is given the output and the sums that include it.
 """
 
+import sys
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -11,6 +13,8 @@ from torch.nn import functional as F
 from shardwise import compat
 from shardwise.ops.attention import reference
 from shardwise.ops.attention.packing import Options, Packing
+from shardwise.ops.attention.trial import trial
+from shardwise.ops.trial import Inputs, fault
 
 _LARGEST_HEAD = 256
 
@@ -20,13 +24,14 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
         return "torch's flash attention takes tensors on an NVIDIA GPU"
     if dtype == torch.float32 or torch.cuda.get_device_capability(device) < (8, 0):
         return "torch's flash attention needs 16 bits, and compute capability 8.0 or later"
-    return None
+    inputs = Inputs(device, dtype, height=128, depth=0, width=0)
+    return fault(trial, sys.modules[__name__], reference, inputs, "torch's flash attention")
 
 
 def forward(
     q: Tensor, k: Tensor, v: Tensor, sink: Tensor | None, packing: Packing, options: Options
 ) -> tuple[Tensor, Tensor]:
-    if not _applies(q, v, options):
+    if not applies(q, v, options):
         return reference.forward(q, k, v, sink, packing, options)
     out, lse = compat.varlen_flash_forward(*_padded(q, k, v), *_arguments(q, packing, options))
     if sink is not None:
@@ -45,7 +50,7 @@ def backward(
     packing: Packing,
     options: Options,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    if not _applies(q, v, options):
+    if not applies(q, v, options):
         return reference.backward(grad, q, k, v, out, lse, packing, options)
     grad_q, grad_k, grad_v = compat.varlen_flash_backward(
         _padded(grad, q, k, v, out), lse, *_arguments(q, packing, options)
@@ -53,7 +58,7 @@ def backward(
     return _cut(grad_q, q), _cut(grad_k, k), _cut(grad_v, v)
 
 
-def _applies(q: Tensor, v: Tensor, options: Options) -> bool:
+def applies(q: Tensor, v: Tensor, options: Options) -> bool:
     fits = max(q.shape[2], v.shape[2]) <= _LARGEST_HEAD
     return fits and options.softcap is None and options.scale > 0
 

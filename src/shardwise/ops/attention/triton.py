@@ -7,7 +7,6 @@ Scores are kept in base 2.
 
 import math
 import sys
-from types import ModuleType
 
 import torch
 import triton
@@ -16,7 +15,7 @@ from torch import Tensor
 
 from shardwise.ops.attention import reference
 from shardwise.ops.attention.packing import Options, Packing
-from shardwise.ops.trial import Inputs
+from shardwise.ops.attention.trial import trial
 from shardwise.ops.triton import cards, first_use
 from shardwise.ops.triton.arithmetic import add_product, narrow, store_rounded, tanh, widen
 
@@ -70,16 +69,7 @@ def backward(
 
 
 def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
-    return first_use.obstacle(_trial, sys.modules[__name__], reference, device, dtype)
-
-
-def _trial(kernels: ModuleType, inputs: Inputs) -> dict[str, Tensor | None]:
-    packing, options = Packing((1, 2 * inputs.height + 3, 21)), Options(0.125, None, None)
-    q, k, v, grad = (inputs.normal(sum(packing.lengths), heads, 64) for heads in (2, 1, 1, 2))
-    out, lse = kernels.forward(q, k, v, None, packing, options)
-    gradients = kernels.backward(grad, q, k, v, out, lse, packing, options)
-    names = (f"attention's gradient of {name}" for name in "qkv")
-    return {"attention": out, **dict(zip(names, gradients, strict=True))}
+    return first_use.obstacle(trial, sys.modules[__name__], reference, device, dtype)
 
 
 def _padded(size: int) -> int:
