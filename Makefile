@@ -11,7 +11,9 @@ OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml
 TRANSFORMERS_TESTS := $(addprefix tests/, train/test_against_transformers.py train/test_stage.py \
 	train/test_gpu_path.py integrations/test_attention.py integrations/test_experts.py \
 	checkpoint/test_hf.py compatibility/test_stored_runs.py test_counts.py)
-ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest $(BIN)/pytest -n 2
+# A newer huggingface_hub announces a pytest plugin, which the one that hides it does not have.
+ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 \
+	$(BIN)/python -m pytest -p xdist -n 2
 floor = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
 .PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models
