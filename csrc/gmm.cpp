@@ -14,6 +14,7 @@
 namespace shardwise {
 namespace {
 
+constexpr int64_t kShallowDepth = 128;
 constexpr int64_t kLeastCutSide = 2 * kTileColumns;
 constexpr double kLeastTaskCost = 1 << 19;  // Below this, waking a thread takes longer.
 // Each piece packs its operands anew. Below this, that costs more than spare pieces gain in
@@ -42,7 +43,7 @@ Kernel kernel_with(const Product& p) {
   // faster in wide blocks, which matters more the fewer rows use them.
   if (p.a.transposed || p.b.transposed) return multiply_tiled<Words, kMostDepth>;
   if (p.m > 8 * kTileRows) return multiply_tiled<Words, kMostDepth / 2>;
-  return multiply_tiled<Words, kMostDepth / 5>;
+  return multiply_tiled<Words, kShallowDepth>;
 }
 
 // Whatever decides the order of a sum is chosen here, before the product is cut.
@@ -55,6 +56,19 @@ Kernel kernel_for(const Product& p) {
   if (is_bf16) return kernel_with<PairWords>(p);
 #endif
   return kernel_with<FloatWords>(p);
+}
+
+// A pass of its own over `out` would cost the low-rank term several times its arithmetic. So it is
+// made a part at a time, and is still in the cache when the kernel adds it.
+void run(const Task& task) {
+  if (task.product.rank == 0) return task.kernel(task.product);
+  for_parts(task.product, kMostRows, kTileRows, [&](Product p, const Product*) {
+    float* const sums = static_cast<float*>(scratch(p.m * kStrideSums * sizeof(float), kOuter));
+    const Matrix term = RowMajor{sums, kStrideSums}.matrix();
+    multiply_tiled<FloatWords, kMostDepth>({p.left, p.right, p.addend, term, p.m, p.n, p.rank});
+    p.addend = term;
+    task.kernel(p);
+  });
 }
 
 // Cuts the longer side, again and again, into this many pieces of equal cost. An odd piece left
@@ -97,7 +111,7 @@ Status multiply_groups(int64_t groups, int64_t threads, const ProductOf& product
     cut(kernel_for(p), p, threads == 1 ? 1 : std::ceil(pieces), tasks);
     total -= cost(p);
   }
-  return parallel_for(tasks.size(), threads, [&](int64_t i) { tasks[i].kernel(tasks[i].product); });
+  return parallel_for(tasks.size(), threads, [&](int64_t i) { run(tasks[i]); });
 } catch (const std::bad_alloc&) {
   return kOutOfMemory;
 }
@@ -110,12 +124,15 @@ SHARDWISE_EXPORT Status shardwise_multiply(const Product* products, int64_t coun
   return multiply_groups(count, threads, [&](int64_t i) { return products[i]; });
 }
 
-// out[rows] = lhs[rows] rhs[g] + addend[rows], for the rows bounds[g]..bounds[g + 1] of each group.
-SHARDWISE_EXPORT Status shardwise_gmm(const Matrix* lhs, const Matrix* rhs, const Matrix* addend,
-                                      const Matrix* out, const int64_t* bounds, int64_t groups,
-                                      int64_t k, int64_t n, int64_t threads) {
+// out[rows] = lhs[rows] rhs[g] + left[rows] right[g], for the rows bounds[g]..bounds[g + 1] of each
+// group.
+SHARDWISE_EXPORT Status shardwise_gmm(const Matrix* lhs, const Matrix* rhs, const Matrix* left,
+                                      const Matrix* right, int64_t rank, const Matrix* out,
+                                      const int64_t* bounds, int64_t groups, int64_t k, int64_t n,
+                                      int64_t threads) {
   return multiply_groups(groups, threads, [&](int64_t g) {
-    const Product all_rows = {*lhs, rhs->group(g), *addend, *out, bounds[groups], n, k};
+    const int64_t m = bounds[groups];
+    const Product all_rows = {*lhs, rhs->group(g), {}, *out, m, n, k, *left, right->group(g), rank};
     return all_rows.part(bounds[g], bounds[g + 1] - bounds[g], 0, n);
   });
 }

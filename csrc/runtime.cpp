@@ -67,12 +67,12 @@ void run_on_threads(int threads, void (*work)(void*), void* context) {
   run_on_new_threads(threads, work, context);
 }
 
-void* scratch(size_t bytes) {
+void* scratch(size_t bytes, Slot slot) {
   struct Free {
     void operator()(void* data) const { std::free(data); }
   };
-  thread_local std::unique_ptr<void, Free> buffer;
-  thread_local size_t capacity = 0;
+  thread_local std::pair<std::unique_ptr<void, Free>, size_t> slots[2];
+  auto& [buffer, capacity] = slots[slot];
   if (bytes > capacity) {
     // A huge page is contiguous in physical memory, so packed blocks spread evenly over the cache.
     const size_t rounded = round_up(bytes, kHugePage);

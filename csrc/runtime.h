@@ -19,8 +19,11 @@ constexpr int64_t round_up(int64_t a, int64_t b) { return ceil_div(a, b) * b; }
 // Calls work(context) once on each of at most `threads` threads, and waits for them all.
 void run_on_threads(int threads, void (*work)(void*), void* context);
 
-// At least `bytes` bytes for this thread alone, aligned to a cache line, valid until its next call.
-void* scratch(size_t bytes);
+enum Slot { kInner, kOuter };
+
+// At least `bytes` bytes for this thread alone, aligned to a cache line. They are valid until its
+// next call for that slot, so what must outlast a kernel's own scratch takes the outer one.
+void* scratch(size_t bytes, Slot slot = kInner);
 
 // Calls body(task) for every task in 0..tasks-1. Threads take the next task as they finish one,
 // so a result must not depend on which thread computes it.

@@ -43,11 +43,14 @@ struct Matrix {
   }
 };
 
-// out[m, n] = a[m, k] b[k, n] + addend[m, n]. The addend may have no data, or be `out` itself.
-// `out` is neither transposed nor indexed. In step with _PRODUCT in ops/dense.py.
+// out[m, n] = a[m, k] b[k, n] + addend[m, n] + left[m, rank] right[rank, n]. The addend may have no
+// data, or be `out` itself. `out` is neither transposed nor indexed. Kernels never see the low-rank
+// term: it is made part of their addend. In step with _PRODUCT in ops/dense.py.
 struct Product {
   Matrix a, b, addend, out;
   int64_t m, n, k;
+  Matrix left = {}, right = {};
+  int64_t rank = 0;
 
   Product part(int64_t row, int64_t rows, int64_t column, int64_t columns) const {
     return {a.from(row, 0),
@@ -56,7 +59,10 @@ struct Product {
             out.from(row, column),
             rows,
             columns,
-            k};
+            k,
+            left.from(row, 0),
+            right.from(0, column),
+            rank};
   }
 };
 

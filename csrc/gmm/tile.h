@@ -10,7 +10,8 @@ constexpr int kTileRows = 6;
 constexpr int kTileVectors = kRegisters / 8;
 constexpr int64_t kTileColumns = kTileVectors * kLanes;
 
-constexpr int64_t kMostDepth = 640;  // In words. A tile's rows of a stay in the first cache.
+// In words. A tile's rows of a stay in the first cache. CPUs with AVX-512 have larger caches.
+constexpr int64_t kMostDepth = kLanes == 16 ? 1024 : 640;
 constexpr int64_t kStrideA = kMostDepth + 16;
 
 constexpr int64_t kStepsPerFetch = 8;

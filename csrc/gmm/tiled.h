@@ -5,7 +5,8 @@
 
 namespace shardwise {
 
-constexpr int64_t kBlockWords = 40960;  // A block of b, and the next, stay in the second cache.
+// A block of b, and the next, stay in the second cache.
+constexpr int64_t kBlockWords = 64 * kMostDepth;
 static_assert(kBlockWords >= kMostDepth * kTileColumns);
 constexpr int64_t kMostRows = 86 * kTileRows;
 

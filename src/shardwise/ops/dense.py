@@ -16,31 +16,38 @@ from torch.overrides import handle_torch_function, has_torch_function
 from shardwise import compat
 from shardwise.ops import backends, memory, native
 
-_PRODUCT = struct.Struct("27q")  # In step with Product in csrc/gmm/product.h.
+_PRODUCT = struct.Struct("40q")  # In step with Product in csrc/gmm/product.h.
 _NO_MATRIX = (0,) * 6
 _CPU = torch.device("cpu")
 
 
 class Product(NamedTuple):
-    """`out = a @ b + addend`, rounded once. Dtypes may differ, and `addend` may be `out`."""
+    """`out = a @ b + addend + left @ right`, rounded once.
+
+    Dtypes may differ, and `addend` may be `out`.
+    """
 
     out: Tensor
     a: Tensor
     b: Tensor
     addend: Tensor | None = None
+    left: Tensor | None = None
+    right: Tensor | None = None
 
 
 def multiply(*products: Product) -> None:
     """Shapes are the caller's to check. Each `out` has adjacent columns, and is in no other."""
     packed, copies = b"", list[Tensor]()
-    for out, a, b, addend in products:
-        added = _NO_MATRIX if addend is None else _matrix(addend, copies)
-        operands = *_matrix(a, copies), *_matrix(b, copies), *added, *_matrix(out, copies)
-        packed += _PRODUCT.pack(*operands, *out.shape, a.shape[1])
+    for out, a, b, addend, left, right in products:
+        operands = (n for x in (a, b, addend, out) for n in _matrix(x, copies))
+        term = *_matrix(left, copies), *_matrix(right, copies), 0 if left is None else left.shape[1]
+        packed += _PRODUCT.pack(*operands, *out.shape, a.shape[1], *term)
     native.call("multiply", packed, len(products))
 
 
-def _matrix(x: Tensor, copies: list[Tensor]) -> tuple[int, ...]:
+def _matrix(x: Tensor | None, copies: list[Tensor]) -> tuple[int, ...]:
+    if x is None:
+        return _NO_MATRIX
     (down, across), size = x.stride(), x.itemsize
     if across == 1 or x.shape[1] == 1:
         return x.data_ptr(), native.DTYPES[x.dtype], False, down * size, 0, 0
@@ -106,6 +113,54 @@ class _Linear(torch.autograd.Function):
             products.append(Product(grad_weight, grad.T, _rows(x)))
         multiply(*products)
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
+
+
+def adapts(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> bool:
+    """Whether `lora_linear` takes these."""
+    return (
+        is_faster(x.device, x.dtype)
+        and not has_torch_function((x, weight, bias, a, b))
+        and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+        and _takes(x, weight, bias)
+    )
+
+
+def lora_linear(
+    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+) -> Tensor:
+    """`linear(x, weight + scale * b @ a, bias)`, for a frozen weight and bias."""
+    return _LoraLinear.apply(x, weight, bias, a, b, scale)
+
+
+class _LoraLinear(torch.autograd.Function):
+    """The low-rank term rides in the large product, both ways."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor, scale: float
+    ) -> Tensor:
+        inputs, out = _rows(x), memory.empty((*x.shape[:-1], len(weight)), x.dtype)
+        rows, low_rank = _rows(out), x.new_empty(len(inputs), len(a))
+        multiply(Product(low_rank, inputs, a.T))
+        added = None if bias is None else bias.expand_as(rows)
+        multiply(Product(rows, inputs, weight.T, added, low_rank.mul_(scale), b.T))
+        ctx.save_for_backward(x, weight, a, b, low_rank)
+        ctx.scale = scale
+        return out
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        (x, weight, a, b, low_rank), grad = ctx.saved_tensors, _rows(grad)
+        back, grad_a, grad_bt = (each.new_empty(each.shape) for each in (low_rank, a, b.T))
+        # A result of few columns is made fastest by dots, and one of few rows by tiles.
+        multiply(Product(back, grad, b.T.contiguous().T), Product(grad_bt, low_rank.T, grad))
+        grad_x, products = None, [Product(grad_a, back.mul_(ctx.scale).T, _rows(x))]
+        if ctx.needs_input_grad[0]:
+            grad_x = memory.empty(x.shape, x.dtype)
+            products.append(Product(_rows(grad_x), grad, weight, None, back, a))
+        multiply(*products)
+        return grad_x, None, None, grad_a, grad_bt.T, None
 
 
 def is_faster(device: torch.device | str, dtype: torch.dtype) -> bool:

@@ -49,6 +49,13 @@ def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.frombuffer(lease, dtype=dtype, count=count).resize_(shape)
 
 
+def empty_like(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """`empty` for a plain, contiguous tensor on the CPU, and torch's own for any other."""
+    if type(x) is Tensor and x.is_cpu and x.is_contiguous():
+        return empty(x.shape, dtype)
+    return torch.empty_like(x, dtype=dtype)
+
+
 def keep_freed_heap() -> None:
     """Has glibc keep what a training step frees, which the next one would fault in again.
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from shardwise import compat
+from shardwise.ops import memory
 
 
 class ComputeCopies:
@@ -61,6 +62,6 @@ def _hand_over(master: nn.Parameter, copy: Tensor) -> None:
     if grad is None:
         return
     if (total := master.grad) is None:
-        master.grad = grad.to(master.dtype)
+        master.grad = memory.empty_like(grad, master.dtype).copy_(grad)
     else:
         total.add_(grad)

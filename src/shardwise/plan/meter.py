@@ -105,11 +105,12 @@ class _ShapeSteps(Steps):
         lhs_rows: Tensor | None,
         rhs: Tensor,
         bounds: Tensor,
-        add_to: Tensor | None = None,
+        plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
         rows = len(lhs if lhs_rows is None else lhs_rows)
-        self._meter.flops += 2 * rows * rhs.shape[1] * rhs.shape[2]
-        return lhs.new_empty(rows, rhs.shape[2]) if add_to is None else add_to
+        depth = rhs.shape[1] + (0 if plus is None else plus[0].shape[1])
+        self._meter.flops += 2 * rows * depth * rhs.shape[2]
+        return lhs.new_empty(rows, rhs.shape[2])
 
     def tgmm(
         self,

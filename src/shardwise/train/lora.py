@@ -20,7 +20,8 @@ from shardwise.model import facts
 from shardwise.model.experts import factor_names, is_experts, is_own_experts, matrices, standing_in
 from shardwise.model.structure import Structure, aliases, within
 from shardwise.model.survey import Survey, is_linear, is_transposed_linear
-from shardwise.train.linear import linear
+from shardwise.ops import dense
+from shardwise.train.linear import Linear, linear
 from shardwise.train.options import TrainOptions, comma_separated
 
 _ROUTER = re.compile(r"(.*\.)?(router(\..*)?|gate)")
@@ -150,6 +151,9 @@ def add_lora(model: nn.Module, lora: Lora, fast_experts: tuple[str, ...]) -> Non
 def _beside(module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     # The factors stay fp32 where the weight is one that transformers keeps so.
     a, b = module.weight_lora_a.to(input.dtype), module.weight_lora_b.to(input.dtype)
+    is_plain = getattr(forward, "__func__", None) is Linear.forward
+    if is_plain and dense.adapts(input, module.weight, module.bias, a, b):
+        return dense.lora_linear(input, module.weight, module.bias, a, b, module.lora_scale)
     low_rank = linear(input, a) * module.lora_scale
     # B's gradient is computed in B's layout, and matmuls with short output rows are slow.
     return forward(input) + linear(low_rank, b.T.contiguous().T)

@@ -1,11 +1,19 @@
 """Dense layers on the native kernels, against torch's in fp64."""
 
+import itertools
+
 import pytest
 import torch
 from torch.nn import functional as F
 
 from shardwise.ops import dense, native
-from tests.ops.matmul.suite import DTYPES, assert_products_match, differentiate, random
+from tests.ops.matmul.suite import (
+    DTYPES,
+    assert_layers_match,
+    assert_products_match,
+    differentiate,
+    random,
+)
 
 pytestmark = pytest.mark.skipif(not native.instruction_sets(), reason="the kernels are not built")
 
@@ -44,6 +52,42 @@ def test_linear_repeats_on_any_number_of_threads(set_threads):
         set_threads(threads)
         results.append(differentiate(dense.linear, inputs, grad))
     torch.testing.assert_close(results[1:], results[:1] * 2, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("tokens", "size", "outputs", "rank", "has_bias"),
+    [
+        (1, 5, 3, 1, True),
+        (20, 37, 21, 8, False),
+        (530, 40, 1100, 3, True),
+        (70, 1100, 70, 70, True),
+    ],
+)
+def test_lora_linear_equals_the_merged_weight(tokens, size, outputs, rank, has_bias, dtype):
+    weight, grad = torch.randn(outputs, size).to(dtype), torch.randn(1, tokens, outputs).to(dtype)
+    bias = torch.randn(outputs).to(dtype) if has_bias else None
+
+    def ours(x, a, b):
+        return dense.lora_linear(x, weight, bias, a, b, 0.3)
+
+    def merged(x, a, b):
+        return F.linear(x, weight.to(x.dtype) + 0.3 * b @ a, bias.to(x.dtype) if has_bias else None)
+
+    inputs = [random(shape, dtype) for shape in [(1, tokens, size), (rank, size), (outputs, rank)]]
+    assert_layers_match(ours, merged, inputs, grad)
+
+
+def test_a_low_rank_term_is_exact_on_every_instruction_set(set_threads):
+    shapes = [(1040, 9), (9, 1030), (1040, 1030), (1040, 5), (5, 1030)]
+    a, b, addend, left, right = (torch.randint(-4, 5, shape).bfloat16() for shape in shapes)
+    expected = a.float() @ b.float() + addend + left.float() @ right.float()
+    for name, threads in itertools.product(native.instruction_sets(), (1, 3)):
+        set_threads(threads)
+        out = torch.empty_like(expected)
+        with native.forced(name):
+            dense.multiply(dense.Product(out, a, b, addend, left, right))
+        assert torch.equal(out, expected), name
 
 
 def test_a_frozen_layer_keeps_no_input():

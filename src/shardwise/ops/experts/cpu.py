@@ -13,7 +13,7 @@ from shardwise.ops.experts import layer
 from shardwise.ops.experts.activations import ACTIVATIONS
 from shardwise.ops.experts.steps import Steps
 from shardwise.ops.gmm import cpu as gmm_kernels
-from shardwise.ops.gmm.cpu import Matrix, multiply
+from shardwise.ops.gmm.cpu import Matrix, gmm_into, tgmm_into
 
 obstacle = native.obstacle
 
@@ -25,12 +25,10 @@ class _NativeSteps(Steps):
         lhs_rows: Tensor | None,
         rhs: Tensor,
         bounds: Tensor,
-        add_to: Tensor | None = None,
+        plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        shape = (len(lhs if lhs_rows is None else lhs_rows), rhs.shape[2])
-        out = memory.empty(shape, lhs.dtype) if add_to is None else add_to
-        operands = Matrix.of(lhs, lhs_rows), Matrix.of(rhs)
-        return multiply("gmm", *operands, add_to, out, bounds, lhs.shape[1])
+        out = memory.empty((len(lhs if lhs_rows is None else lhs_rows), rhs.shape[2]), lhs.dtype)
+        return gmm_into(out, Matrix.of(lhs, lhs_rows), rhs, bounds, plus)
 
     def tgmm(
         self,
@@ -42,7 +40,7 @@ class _NativeSteps(Steps):
     ) -> Tensor:
         out = memory.empty((len(bounds) - 1, lhs.shape[1], rhs.shape[1]), lhs.dtype)
         operands = Matrix.of(lhs, lhs_rows).transpose_(), Matrix.of(rhs, rhs_rows)
-        return multiply("tgmm", *operands, None, out, bounds, lhs.shape[1])
+        return tgmm_into(out, *operands, bounds)
 
     def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
         hidden = memory.empty(

@@ -51,10 +51,8 @@ class _Applied:
 
     def outputs(self) -> Tensor:
         weight, _, b, _ = self._projection
-        out = self._steps.gmm(*self.inputs, weight.mT, self._bounds)
-        if b is None:
-            return out
-        return self._steps.gmm(*self.low_rank, b.mT, self._bounds, add_to=out)
+        plus = None if b is None else (self.low_rank.matrix, b.mT)
+        return self._steps.gmm(*self.inputs, weight.mT, self._bounds, plus)
 
 
 def forward(

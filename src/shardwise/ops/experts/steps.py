@@ -23,11 +23,11 @@ class Steps:
         lhs_rows: Tensor | None,
         rhs: Tensor,
         bounds: Tensor,
-        add_to: Tensor | None = None,
+        plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
-        """`lhs[lhs_rows]` times each group's `rhs`, added in place to `add_to` if given."""
+        """`lhs[lhs_rows]` times each group's `rhs`, plus the gmm of a low-rank pair if given."""
         product = self._kernels.gmm(_take(lhs, lhs_rows), rhs, bounds, None, lhs.dtype)
-        return product if add_to is None else add_to.add_(product)
+        return product if plus is None else product.add_(self.gmm(plus[0], None, plus[1], bounds))
 
     def tgmm(
         self,

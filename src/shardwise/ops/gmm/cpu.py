@@ -21,7 +21,7 @@ def gmm(
     for start, stop in ((0, ends[0]), (ends[-1], len(out))):
         if start < stop:
             out[start:stop] = 0 if existing is None else existing[start:stop]
-    return multiply("gmm", Matrix.of(lhs), Matrix.of(rhs), None, out, bounds, lhs.shape[1])
+    return gmm_into(out, Matrix.of(lhs), rhs, bounds)
 
 
 def tgmm(
@@ -30,7 +30,7 @@ def tgmm(
     if out_dtype not in native.DTYPES:
         return reference.tgmm(lhs, rhs, bounds, existing, out_dtype)
     out = memory.empty((len(bounds) - 1, len(lhs), rhs.shape[1]), out_dtype)
-    return multiply("tgmm", Matrix.of(lhs), Matrix.of(rhs), existing, out, bounds, len(lhs))
+    return tgmm_into(out, Matrix.of(lhs), Matrix.of(rhs), bounds, existing)
 
 
 class Matrix(ctypes.Structure):
@@ -72,16 +72,18 @@ class Matrix(ctypes.Structure):
         return self
 
 
-def multiply(
-    kernel: str,
-    lhs: Matrix,
-    rhs: Matrix,
-    addend: Tensor | None,
-    out: Tensor,
-    bounds: Tensor,
-    k: int,
+def gmm_into(
+    out: Tensor, lhs: Matrix, rhs: Tensor, bounds: Tensor, plus: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
-    """Run "gmm" or "tgmm" into the contiguous `out`. gmm leaves rows in no group untouched."""
+    """`plus` is the lhs and rhs of a low-rank gmm to add. Rows in no group are left untouched."""
+    term = (Matrix(), Matrix(), 0) if plus is None else (*map(Matrix.of, plus), plus[0].shape[1])
+    native.call("gmm", lhs, Matrix.of(rhs), *term, Matrix.of(out), bounds, *rhs.shape)
+    return out
+
+
+def tgmm_into(
+    out: Tensor, lhs: Matrix, rhs: Matrix, bounds: Tensor, addend: Tensor | None = None
+) -> Tensor:
     added = Matrix() if addend is None else Matrix.of(addend)
-    native.call(kernel, lhs, rhs, added, Matrix.of(out), bounds, len(bounds) - 1, k, out.shape[-1])
+    native.call("tgmm", lhs, rhs, added, Matrix.of(out), bounds, *out.shape)
     return out

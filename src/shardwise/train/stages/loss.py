@@ -112,7 +112,7 @@ class _CrossEntropy(torch.autograd.Function):
         scale = (grad * ctx.scale).view(1)  # With no dimension, it would be rounded to 16 bits.
 
         def scaled(x: Tensor) -> Tensor:
-            out = x if x.dtype == ctx.dtype else torch.empty_like(x, dtype=ctx.dtype)
+            out = x if x.dtype == ctx.dtype else memory.empty_like(x, ctx.dtype)
             return torch.mul(x, scale, out=out)
 
         return (*(None if x is None else scaled(x) for x in gradients), None, None)
