@@ -1,7 +1,6 @@
 """The fused passes on every back end, against torch's and transformers' own code in fp64."""
 
 import contextlib
-from importlib.util import find_spec
 
 import pytest
 import torch
@@ -23,8 +22,6 @@ BACKENDS = [
 @pytest.fixture(autouse=True, params=BACKENDS)
 def kernels(request, monkeypatch):
     name, isa = request.param
-    if not find_spec(f"shardwise.ops.fused.{name}"):
-        pytest.skip("no such back end")
     load = backends.load
     monkeypatch.setattr(backends, "load", lambda op, _, *where: load(op, name, *where))
     torch.manual_seed(0)

@@ -76,8 +76,9 @@ def gmm_into(
     out: Tensor, lhs: Matrix, rhs: Tensor, bounds: Tensor, plus: tuple[Tensor, Tensor] | None = None
 ) -> Tensor:
     """`plus` is the lhs and rhs of a low-rank gmm to add. Rows in no group are left untouched."""
-    term = (Matrix(), Matrix(), 0) if plus is None else (*map(Matrix.of, plus), plus[0].shape[1])
-    native.call("gmm", lhs, Matrix.of(rhs), *term, Matrix.of(out), bounds, *rhs.shape)
+    left, right = (Matrix(), Matrix()) if plus is None else map(Matrix.of, plus)
+    rank = 0 if plus is None else plus[0].shape[1]
+    native.call("gmm", lhs, Matrix.of(rhs), left, right, rank, Matrix.of(out), bounds, *rhs.shape)
     return out
 
 
