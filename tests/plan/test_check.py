@@ -27,7 +27,10 @@ def gate_apart_from_up(spec, folder):
 
 
 def wrong_on_every_layout(spec, folder):
-    with mock.patch.object(attention, "_in_blocks", lambda attend, q, k, v, *_: attend(q, k, v, 3)):
+    def short_sighted(*operands, real=attention.attention, **options):
+        return real(*operands, **options | {"window": 3})
+
+    with mock.patch.object(attention, "attention", short_sighted):
         return take_step(spec, folder)
 
 

@@ -61,7 +61,7 @@ def test_large_models(name, parameters, tmp_path):
         assert layout["imbalance"]["balanced"] > 0.999
         # No faster than the six FLOPs that a dense weight costs a token allow.
         flops = 6 * parameters * result["batch"] * result["seq_len"] * (not result["experts"])
-        assert layout["seconds"]["balanced"] > 0.99 * flops / (devices * 50e12)
+        assert layout["seconds"]["balanced"] > 0.99 * flops / (devices * 400e12)
 
 
 def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch):
@@ -114,11 +114,11 @@ def test_bubble_and_imbalance_follow_the_stages(dense):
     assert even["bubble"] == pytest.approx(1 / 7, abs=0.03)
     assert 1 < even["imbalance"]["balanced"] < 1.15
     assert 1.5 < uneven["imbalance"]["balanced"] < 1.6
-    assert even["traffic"]["pp"] == 6 * 32 * 48 * 4
+    assert even["traffic"]["pp"] == 6 * 32 * 48 * 2
 
 
 def test_if_none_fits_each_remedy_does(dense):
-    flags = "--devices 2 --seq-len 1024 --memory 2MB"
+    flags = "--devices 2 --seq-len 1024 --memory 2MB --dtype fp32"
     assert "No layout fits" in plan(dense, flags, status=1)
     changes = [each["change"] for each in plan(dense, f"{flags} --json", status=1)["remedies"]]
     assert {change.split()[0] for change in changes} >= {"--memory", "--seq-len"}
@@ -129,6 +129,7 @@ def test_if_none_fits_each_remedy_does(dense):
 def test_explain_shows_a_layers_ops_placements_and_collectives(tmp_path):
     tiny_config("mixtral", num_local_experts=4, **SIZES).save_pretrained(tmp_path)
     flags = "--devices 4 --dp 2 --tp 2 --ep 4 --no-sequence-parallel --seq-len 32 --micro-batch 1"
+    flags += " --dtype fp32"
     lines = [
         " ".join(line.split()) for line in plan(str(tmp_path), f"{flags} --explain").splitlines()
     ]

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise.model import attention
 from shardwise.parallel.fsdp_schedule import Unsharded
 from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
@@ -28,6 +27,8 @@ DENSE = {
 MOE = DENSE | {"num_local_experts": 4, "num_experts_per_tok": 3, "num_hidden_layers": 3}
 UNEVEN = {"hidden_size": 96, "intermediate_size": 251, "vocab_size": 509, "num_hidden_layers": 3}
 MIXED = DENSE | {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
+NARROW = DENSE | {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
+WIDE_HEADS = NARROW | {"num_key_value_heads": 2}
 
 
 def case(family, sizes, *, marks=(), **options):
@@ -81,9 +82,8 @@ def test_a_real_step_does_as_predicted(family, sizes, options):
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])
 def test_memory_covers_a_cpus_own_way_to_attend(dtype):
-    """It takes documents of this length in blocks, and may widen bf16."""
-    sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
-    (stage,) = compare(spec_of("llama", sizes, 384, batch=1, lora=1, dtype=dtype))
+    """It sums the gradients of the keys and values in fp32."""
+    (stage,) = compare(spec_of("llama", NARROW, 384, batch=1, lora=1, dtype=dtype))
     assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.05)
 
 
@@ -91,25 +91,24 @@ def _peak_on_packed_rows(spec):
     def documents(self, row):
         return [(np.arange(length), np.arange(length)) for length in (100, 90, 66)]
 
-    # Only attention is told that it is on a GPU, so that it takes the path that it would there.
-    def fused(*args, real=attention._fused):
-        with mock.patch.object(torch.Tensor, "is_cuda", spec.options.device == "cuda"):
-            return real(*args)
-
-    with (
-        mock.patch.object(FullRows, "_documents_of", documents),
-        mock.patch.object(attention, "_fused", fused),
-    ):
+    with mock.patch.object(FullRows, "_documents_of", documents):
         return watch_steps(spec)[0]
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
-def test_memory_covers_packed_rows_and_a_gpus_repeated_keys(device):
+def test_memory_covers_packed_rows():
     """Heads that are wider than the model, as in Qwen3, make attention's tensors count."""
-    sizes = DENSE | {"hidden_size": 32, "intermediate_size": 32, "num_key_value_heads": 2}
-    spec = spec_of("llama", sizes | {"head_dim": 32}, 256, batch=2, lora=1, device=device)
+    spec = spec_of("llama", WIDE_HEADS, 256, batch=2, lora=1)
     predicted = replay(spec, Tracer(spec).trace(spec), 0, Unsharded.GRADIENTS).memory.total
     assert predicted == pytest.approx(run(1, _peak_on_packed_rows, spec)[0], rel=0.05)
+
+
+def test_memory_covers_flash_attentions_sums_for_each_query_head():
+    def peak(device):
+        spec = spec_of("llama", WIDE_HEADS, 256, batch=1, lora=1, dtype="bf16", device=device)
+        return replay(spec, Tracer(spec).trace(spec), 0, Unsharded.GRADIENTS).memory.total
+
+    a_head = 256 * 32
+    assert peak("cuda") - peak("cpu") == 8 * a_head * (4 + 2 + 2) - 2 * a_head * (4 + 4)
 
 
 def test_the_assumed_routing_is_that_of_uniform_choices():

@@ -29,9 +29,9 @@ class Span:
 
 
 class Meter(compat.TorchDispatchMode):
-    def __init__(self, embedding_shape: torch.Size) -> None:
+    def __init__(self, embedding_shape: torch.Size, *, on_gpu: bool) -> None:
         super().__init__()
-        self._embedding_shape = embedding_shape
+        self._embedding_shape, self._on_gpu = embedding_shape, on_gpu
         self.flops = 0.0
         self._peak = self._net = 0
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
@@ -55,7 +55,19 @@ class Meter(compat.TorchDispatchMode):
             if not func.is_view:
                 self.flops += self._flops(name, args)
                 self._count(operands_of([result], {}), operands_of(args, kwargs))
+            if name == "shardwise::attention_backward":
+                self._peak = max(self._peak, self._net + self._attention_sums(*args[1:4]))
             return result
+
+    def _attention_sums(self, q: Tensor, k: Tensor, v: Tensor) -> int:
+        """The bytes in which a 16-bit backward pass gathers its terms."""
+        if q.dtype == torch.float32 or not k.numel():
+            return 0
+        if not self._on_gpu:
+            return 4 * (k.numel() + v.numel())
+        # Flash attention sums the queries' in fp32, and keeps the others' for each query head.
+        group = q.shape[1] // k.shape[1]
+        return 4 * q.numel() + (group > 1) * group * (k.nbytes + v.nbytes)
 
     def _count(self, results: list[Tensor], operands: list[Tensor]) -> None:
         shared = {id(x.untyped_storage()) for x in operands}

@@ -157,7 +157,7 @@ def record(
     stage.begin_step([micro_batch], 1.0)
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
-    meter = Meter(embedding.shape)
+    meter = Meter(embedding.shape, on_gpu=spec.options.device != "cpu")
     with _assuming(routing), record_collectives() as log, torch.enable_grad():
         recorder = _Recorder(stage, meter, log)
         with AssumedValues(), meter, quietly():
