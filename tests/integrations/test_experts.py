@@ -1,5 +1,6 @@
 """`experts_implementation="shardwise"` against transformers' own eager loops."""
 
+import inspect
 from types import SimpleNamespace
 
 import pytest
@@ -127,6 +128,8 @@ class Experts(nn.Module):
 
 
 def module_with(flags, **methods):
+    if unknown := flags.keys() - inspect.signature(use_experts_implementation).parameters:
+        pytest.skip(f"this transformers has no {', '.join(unknown)}")
     kind = use_experts_implementation(type("Flagged", (Experts,), methods), **flags)
     config = SimpleNamespace(_experts_implementation="shardwise")
     return kind(config, flags.get("is_transposed", False), flags.get("has_gate", True))
