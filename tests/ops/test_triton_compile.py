@@ -107,6 +107,15 @@ def test_there_is_no_float_atomic(kernels):
     assert [kernel for kernel in kernels if kernel["float_atomics"]] == []
 
 
+@pytest.mark.parametrize("target", [86, 90], ids="sm_{}".format)
+def test_the_rest_of_a_step_fits_with_no_spill_and_no_float_atomic(target):
+    for kernel in compiled(target, ["attention", "attention-64", "fused", "experts-lora"]):
+        assert kernel["shared"] <= SHARED_MEMORY[target], kernel
+        assert not (kernel["spilled"] or kernel["float_atomics"]), kernel
+        if kernel["workload"].startswith("attention"):
+            assert kernel["wgmma" if target == 90 else "mma"], kernel
+
+
 def test_fp32_uses_tensor_cores_only_when_torch_allows_tf32():
     for kernel in compiled(90, ["gmm-fp32", "gmm-tf32"]):
         assert bool(kernel["wgmma"] + kernel["mma"]) == (kernel["workload"] == "gmm-tf32"), kernel

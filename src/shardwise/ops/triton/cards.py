@@ -47,7 +47,7 @@ def _attention(*shapes: tuple[int, int, int, int]) -> AttentionTiles:
 # By the bytes of a head's padded row. These fit 99 KiB of shared memory.
 _MODEST_ATTENTION = {
     128: _attention((128, 64, 4, 3), (128, 32, 4, 3), (64, 64, 4, 3)),
-    256: _attention((128, 32, 4, 3), (64, 32, 4, 3), (64, 32, 4, 3)),
+    256: _attention((64, 32, 4, 3), (64, 32, 4, 3), (64, 16, 4, 3)),
     512: _attention((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
     1024: _attention((32, 16, 8, 2), (16, 16, 4, 2), (16, 16, 8, 1)),
 }
@@ -73,7 +73,7 @@ HOPPER = Card(
     tgmm=Tiles(128, 256, 64, warps=8, stages=4, resident=1),
     attention={
         128: _attention((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
-        256: _attention((128, 128, 8, 3), (128, 64, 8, 3), (128, 64, 8, 3)),
+        256: _attention((128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
         512: _attention((128, 64, 8, 2), (128, 32, 8, 2), (64, 32, 8, 2)),
         1024: _MODEST_ATTENTION[1024],
     },
