@@ -56,8 +56,10 @@ def test_large_models(name, parameters, tmp_path):
         memory = layout["memory"]["skewed"]
         assert layout["dp"] * layout["tp"] * layout["pp"] == devices
         assert memory["total"] == sum(memory[part] for part in PARTS) <= 72e9
-        assert memory["optimizer"] == 2 * memory["weights"]
-        assert 0.9 < memory["weights"] / (4 * parameters / devices) < 1.5
+        # What FSDP2 does not shard has a bf16 copy beside it.
+        in_fp32, all_sharded = memory["optimizer"] // 2, layout["dp"] > 1 and layout["ep"] == 1
+        assert 0 <= memory["weights"] - in_fp32 <= (0 if all_sharded else in_fp32 // 2)
+        assert 0.9 < in_fp32 / (4 * parameters / devices) < 1.5
         assert layout["imbalance"]["balanced"] > 0.999
         # No faster than the six FLOPs that a dense weight costs a token allow.
         flops = 6 * parameters * result["batch"] * result["seq_len"] * (not result["experts"])
