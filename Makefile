@@ -1,4 +1,5 @@
 PYTHON ?= python3
+GPU_PYTHON ?= 3.12
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
@@ -73,10 +74,11 @@ bench-all: bench
 gpu-check:
 	$(PYTHON) -m scripts.gpu_check
 
-# The pure Python packages that a GPU host may lack, to copy there with the checkout.
+# The packages that a GPU host may lack, with their own needs, to copy there with the checkout.
 gpu-deps:
-	$(PYTHON) -m pip install --quiet --upgrade --no-deps --constraint constraints.txt \
-		--target build/gpu-deps filelock tomlkit xopen
+	rm -rf build/gpu-deps
+	$(PYTHON) -m pip install --quiet --constraint constraints.txt --target build/gpu-deps \
+		--python-version $(GPU_PYTHON) --only-binary :all: filelock tomlkit xopen
 
 tpu-check:
 	PYTHONPATH=src $(PYTHON) -m scripts.tpu_check

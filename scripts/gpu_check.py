@@ -39,6 +39,8 @@ CHECKS = {
 }
 # Steps that share the GPU must end by this share of the time, to leave some for the benchmarks.
 SHARED_TIME = 0.6
+# Tried first, so that a missing package costs seconds of a rented machine and not the whole check.
+_IMPORTS = "import shardwise.cli.main, shardwise.train.job.loop"
 
 
 class Session:
@@ -187,6 +189,8 @@ def main():
     session = Session(options)
     session.out.mkdir(parents=True, exist_ok=True)
     session.deadline = start + SHARED_TIME * options.seconds
+    if not session.run({"imports": lambda name: session.python(name, "-c", _IMPORTS)}):
+        return 2
     # Every process makes the first-use check. Run ahead, it compiles those kernels once for all.
     ahead = [stage for stage in options.only if stage == "first-use" and not options.rehearse]
     passed = session.run(check_steps(session, ahead))

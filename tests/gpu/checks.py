@@ -138,6 +138,8 @@ def attention(setting, backend="triton", repeats=20):
         (4, 4, 192, 128, {"softcap": 3.0}),
         (3, 1, 20, 36, {"window": 5}),
         (2, 1, 512, 512, {}),
+        (2, 1, 63, 22, {"window": 6}),
+        (7, 1, 16, 47, {}),
     ]
     lengths = [3, 0, 6] if setting.tiny else [1, 3000, 0, 127, 129, 1024, 700, 64, 2]
     for place, (heads, kv_heads, size, value_size, options) in enumerate(cases):

@@ -42,6 +42,16 @@ def test_with_no_gpu_it_says_so_and_does_not_pass(monkeypatch, capsys):
     assert "no CUDA device" in capsys.readouterr().err
 
 
+@needs_triton
+def test_a_package_that_cannot_be_imported_ends_it_at_once(tmp_path, monkeypatch):
+    (tmp_path / "xopen.py").write_text("import what_xopen_needs")
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path))
+    monkeypatch.setattr(gpu_check, "ROOT", tmp_path)
+    monkeypatch.setattr(sys, "argv", ["gpu_check.py", "--rehearse", "--only", "first-use"])
+    assert gpu_check.main() == 2
+    assert "what_xopen_needs" in (tmp_path / "build/gpu-check/imports.log").read_text()
+
+
 def test_a_real_run_makes_every_check_in_its_own_process(session):
     session.rehearse = False
     steps = gpu_check.check_steps(session, gpu_check.STAGES)

@@ -47,6 +47,8 @@ def test_results_match_the_oracle(backend):
     @given(cases())
     def check(case):
         arguments, options = case
+        # A fault on a GPU spoils the process, and then hypothesis cannot show the case.
+        print([(x.dtype, x.shape, x.stride()) for x in arguments[:4]], arguments[4], options)
         assert_matches_oracle(backend, *arguments, **options)
 
     check()

@@ -73,7 +73,8 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _padded(size: int) -> int:
-    return max(16, cards.power_of_two(size))
+    # On Hopper, Triton 3.6 can miscompile chained products of narrower heads into illegal accesses.
+    return max(64, cards.power_of_two(size))
 
 
 def _tiles(q: Tensor, v: Tensor) -> cards.AttentionTiles | None:

@@ -12,6 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from shardwise.ops.operands import adjacent
 from shardwise.ops.softmax import reference
 from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use
@@ -28,6 +29,7 @@ _UNSPECIALIZED = ("heads", "queries", "first", "last")
 def forward(
     x: Tensor, mask: Tensor | None, sink: Tensor | None, scale: float, first: int, last: int
 ) -> tuple[Tensor, Tensor | None]:
+    x = adjacent(x)  # Or the strides would decide the order of a row's sum.
     out = x.new_empty(x.shape)
     sink_weight = None if sink is None else x.new_empty(x.shape[:-1], dtype=torch.float32)
     mask_strides = (0, 0, 0, 0) if mask is None else mask.stride()

@@ -133,8 +133,8 @@ def attention_tiles(size: int, dtype: torch.dtype, device: torch.device) -> Atte
     """For heads padded to `size`, or None if they are too large for any tile."""
     if dtype == torch.float32:
         # Without tensor cores both operands pass through registers, so tiles are a size smaller.
-        return _MODEST_ATTENTION.get(max(size * 8, 512) if size <= 128 else size * 4)
-    return describe(device)[0].attention.get(max(size * 2, 128))
+        return _MODEST_ATTENTION.get(size * 8 if size <= 128 else size * 4)
+    return describe(device)[0].attention.get(size * 2)
 
 
 def fills(tiles: Tiles, device: torch.device, programs: int) -> bool:
