@@ -50,7 +50,8 @@ class Session:
         self.rehearse, self.out, self.jobs = options.rehearse, options.out.resolve(), options.jobs
         self.tiny = ["--tiny"] * self.rehearse
         self.deadline = math.inf
-        path = [str(ROOT / "src"), str(ROOT), str(ROOT / "build/gpu-deps")]
+        # The carried packages are built for the GPU host's Python, which a rehearsal's may not be.
+        path = [str(ROOT / "src"), str(ROOT), *[str(ROOT / "build/gpu-deps")] * (not self.rehearse)]
         path.append(os.environ.get("PYTHONPATH"))
         self.environment = os.environ | {
             "PYTHONPATH": os.pathsep.join(filter(None, path)),
