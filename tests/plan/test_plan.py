@@ -46,9 +46,11 @@ def plan(model, flags, status=0):
         ("Llama-3-405B", 405_853_388_800),
     ],
 )
-def test_large_models(name, parameters, tmp_path):
+@pytest.mark.parametrize(("dtype", "rate"), [("fp32", 50e12), ("bf16", 400e12)])
+def test_large_models(name, parameters, dtype, rate, tmp_path):
     devices = DEVICES[name]
-    result = plan(write_config(tmp_path, name), f"--devices {devices} --memory 80GB --json")
+    flags = f"--devices {devices} --memory 80GB --dtype {dtype} --json"
+    result = plan(write_config(tmp_path, name), flags)
     assert result["estimate"] and result["parameters"] == parameters
     seconds = [layout["seconds"]["balanced"] for layout in result["layouts"]]
     assert seconds == sorted(seconds)
@@ -57,13 +59,14 @@ def test_large_models(name, parameters, tmp_path):
         assert layout["dp"] * layout["tp"] * layout["pp"] == devices
         assert memory["total"] == sum(memory[part] for part in PARTS) <= 72e9
         # What FSDP2 does not shard has a bf16 copy beside it.
-        in_fp32, all_sharded = memory["optimizer"] // 2, layout["dp"] > 1 and layout["ep"] == 1
-        assert 0 <= memory["weights"] - in_fp32 <= (0 if all_sharded else in_fp32 // 2)
+        in_fp32 = memory["optimizer"] / 2
+        has_copies = dtype == "bf16" and (layout["dp"] == 1 or layout["ep"] > 1)
+        assert 0 <= memory["weights"] - in_fp32 <= has_copies * in_fp32 / 2
         assert 0.9 < in_fp32 / (4 * parameters / devices) < 1.5
         assert layout["imbalance"]["balanced"] > 0.999
         # No faster than the six FLOPs that a dense weight costs a token allow.
         flops = 6 * parameters * result["batch"] * result["seq_len"] * (not result["experts"])
-        assert layout["seconds"]["balanced"] > 0.99 * flops / (devices * 400e12)
+        assert layout["seconds"]["balanced"] > 0.99 * flops / (devices * rate)
 
 
 def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch):
