@@ -158,7 +158,7 @@ def faults_under_nccl(logs):
     replay = _Replay(logs)
     while any([*map(replay.advance, range(len(logs))), *map(replay.finish, replay.queues)]):
         pass
-    stuck = {rank: todo[0] for rank, todo in enumerate(replay.todo) if todo}
+    stuck = {rank: pending[0] for rank, pending in enumerate(replay.pending) if pending}
     for queues in replay.queues.values():
         stuck = {rank: queue[0] for rank, queue in queues.items() if queue} | stuck
     return replay.faults + [f"rank {rank} would hang at {at}" for rank, at in stuck.items()]
@@ -166,16 +166,16 @@ def faults_under_nccl(logs):
 
 class _Replay:
     def __init__(self, logs):
-        self.todo = [collections.deque(log) for log in logs]
+        self.pending = [collections.deque(log) for log in logs]
         self.queues = {}
         """By communicator and rank, the calls that have been made and have not ended."""
         self.faults, self._ended, self._delivered = [], set(), collections.defaultdict(set)
 
     def advance(self, rank):
         """Runs the rank until it blocks. Whether it moved."""
-        todo, before = self.todo[rank], len(self.todo[rank])
-        while todo:
-            if isinstance(event := todo[0], Wait):
+        pending, before = self.pending[rank], len(self.pending[rank])
+        while pending:
+            if isinstance(event := pending[0], Wait):
                 if event.call not in self._ended:
                     break
             elif self._connect(event.communicator):
@@ -183,11 +183,11 @@ class _Replay:
                 self.faults += event.faults
             else:
                 break
-            todo.popleft()
-        return len(todo) < before
+            pending.popleft()
+        return len(pending) < before
 
     def _connect(self, communicator):
-        heads = (self.todo[rank] and self.todo[rank][0] for rank in communicator.ranks)
+        heads = (self.pending[rank] and self.pending[rank][0] for rank in communicator.ranks)
         if communicator not in self.queues and all(
             isinstance(head, Call) and head.communicator == communicator for head in heads
         ):
