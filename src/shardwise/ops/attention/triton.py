@@ -73,7 +73,7 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def _padded(size: int) -> int:
-    # On Hopper, Triton 3.6 can miscompile chained products of narrower heads into illegal accesses.
+    # Triton is known to miscompile chained products 16 or 32 wide on Hopper. See docs/gpu.md.
     return max(64, cards.power_of_two(size))
 
 
