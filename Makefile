@@ -78,7 +78,7 @@ gpu-check:
 gpu-deps:
 	rm -rf build/gpu-deps
 	$(PYTHON) -m pip install --quiet --constraint constraints.txt --target build/gpu-deps \
-		--python-version $(GPU_PYTHON) --only-binary :all: filelock tomlkit xopen
+		--python-version $(GPU_PYTHON) --only-binary :all: cloudpickle filelock tomlkit xopen
 
 tpu-check:
 	PYTHONPATH=src $(PYTHON) -m scripts.tpu_check

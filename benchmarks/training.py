@@ -18,9 +18,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks import harness
 from shardwise.checkpoint import open_model
 from shardwise.data import Batch
-from shardwise.train.initial import fill_parameters, initial_tensors
 from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
+from shardwise.train.start.initial import fill_parameters, initial_tensors
 from shardwise.train.throughput import peak_memory
 from shardwise.train.trainer import Trainer
 from shardwise.train.trials.trial import tried_spec

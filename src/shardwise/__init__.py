@@ -24,6 +24,10 @@ from shardwise.tensor.comm.transport import record_collectives
 from shardwise.tensor.dtensor import from_dtensor
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.tensor.strictness import strict
+from shardwise.train.api import evaluate, train
+from shardwise.train.faults import RunFailed
+from shardwise.train.objectives import Sample
+from shardwise.train.result import TrainResult
 
 __all__ = [
     "AttnMaskType",
@@ -31,15 +35,19 @@ __all__ = [
     "Mesh",
     "Partial",
     "Replicate",
+    "RunFailed",
+    "Sample",
     "Segment",
     "Shard",
     "ShardedTensor",
+    "TrainResult",
     "UsageError",
     "attention",
     "clip_grad_norm_",
     "complete_table",
     "convert_checkpoint",
     "declare_rule",
+    "evaluate",
     "experts",
     "from_dtensor",
     "from_local",
@@ -58,4 +66,5 @@ __all__ = [
     "shard_tensor",
     "strict",
     "tgmm",
+    "train",
 ]

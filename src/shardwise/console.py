@@ -73,14 +73,15 @@ def progress(stream: TextIO, *, first: float, every: float) -> Iterator[Show]:
 
 
 @contextlib.contextmanager
-def byte_progress(doing: str) -> Iterator[Callable[[int, int], None]]:
-    """Yields a function of the bytes done and the bytes in all."""
+def byte_progress(doing: str, unit: str | None = None) -> Iterator[Callable[[int, int], None]]:
+    """Yields a function of the bytes done and the bytes in all, or of another `unit`."""
     started = time.monotonic()
 
     def update(done: int, total: int) -> None:
         if done:
             left = (time.monotonic() - started) * (total - done) / done
-            show(done, total, f"{doing}: {done / total:.0%} of {decimal(total)}, {left:.0f} s left")
+            whole = f"{total:,} {unit}" if unit else decimal(total)
+            show(done, total, f"{doing}: {done / total:.0%} of {whole}, {left:.0f} s left")
 
     with progress(sys.stderr, first=_FIRST_LINE_SECONDS, every=_NEXT_LINE_SECONDS) as show:
         yield update

@@ -1,10 +1,13 @@
 """Fields of dataclasses that are also flags and keys of a config file."""
 
 import math
-from dataclasses import field, fields
-from typing import Any
+from collections.abc import Mapping
+from dataclasses import Field, field, fields
+from typing import Any, TypeVar, cast
 
 from shardwise.errors import UsageError
+
+T = TypeVar("T")
 
 MOST_RANKS = 1 << 16
 MOST_DEPTH = 100
@@ -27,8 +30,13 @@ def option(
     )
 
 
+def flags_of(options: Any) -> list[Field[Any]]:
+    """The fields of a dataclass that its user sets."""
+    return [each for each in fields(options) if "help" in each.metadata]
+
+
 def check_ranges(options: Any) -> None:
-    for each in fields(options):
+    for each in flags_of(options):
         value, bounds = getattr(options, each.name), each.metadata["bounds"]
         if value is None or bounds is None:
             continue
@@ -42,3 +50,9 @@ def check_ranges(options: Any) -> None:
 
 def flag(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def pick(cls: type[T], given: Mapping[str, Any]) -> T:
+    """The dataclass, made from those of the given values that are its fields."""
+    names = {field.name for field in fields(cast(Any, cls))}
+    return cls(**{name: value for name, value in given.items() if name in names})

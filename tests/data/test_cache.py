@@ -68,10 +68,10 @@ def test_a_damaged_entry_is_rebuilt(load, name, damage):
 
 
 def test_a_change_to_any_of_the_code_that_reads_data_is_a_new_entry(load, monkeypatch):
-    first, hash_file = load(ROWS).path, preparation._hash_file
+    first, hash_file = load(ROWS).path, preparation.hash_file
     for name in ("shapes.py", "masks.py", "packing.py"):
         changed = lambda path, name=name: hash_file(path) + "x" * (path.name == name)  # noqa: E731
-        monkeypatch.setattr(preparation, "_hash_file", changed)
+        monkeypatch.setattr(preparation, "hash_file", changed)
         assert load(ROWS).path != first
 
 

@@ -1,8 +1,8 @@
 import pytest
 
 from shardwise import UsageError
-from shardwise.cli.train import merged_options
 from shardwise.data import DataOptions, read_config
+from shardwise.train.config_file import merged_options
 
 EXPECTED = {"lr": 1e-4, "seq_len": 10, "out": "café", "date": "2025-01-31", "more": {"A-b": True}}
 FILES = {

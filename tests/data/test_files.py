@@ -165,13 +165,6 @@ def test_a_tilde_that_names_no_user_is_part_of_the_name(tmp_path, tokenizer, mon
     assert shown(prepare([draft], tokenizer, DataOptions())) == EXPECTED
 
 
-def test_a_folder_from_save_to_disk_is_refused_with_the_way_out(tmp_path, tokenizer):
-    for name in ("data-00000-of-00001.arrow", "state.json", "dataset_info.json"):
-        (tmp_path / name).write_text('{"_split": null}')
-    with pytest.raises(UsageError, match="to_parquet"):
-        prepare([tmp_path], tokenizer, DataOptions())
-
-
 @pytest.mark.parametrize(
     ("name", "content", "message"),
     [

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from shardwise.model.configs import build_model
-from shardwise.train.initial import initial_tensors
+from shardwise.train.start.initial import initial_tensors
 from tests.model.zoo import TYPES, default_config, examine, small_spec
 
 ALWAYS = ("gemma3_text", "qwen3_next", "gpt2", "apertus", "openai-gpt", "modernbert-decoder")

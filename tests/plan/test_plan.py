@@ -1,5 +1,6 @@
 import json
 import shlex
+from unittest import mock
 
 import huggingface_hub
 import pytest
@@ -11,7 +12,7 @@ from shardwise.plan.machine import Machine
 from shardwise.plan.search import Planner, Request, _variants
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.job import entry
-from shardwise.train.job.source import load_config
+from shardwise.train.job.inputs.source import load_config
 from shardwise.train.options import TrainOptions
 from shardwise.train.trials.trial import tried_spec
 from tests.models import tiny_config
@@ -74,7 +75,7 @@ def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch
     text, best = plan(dense, flags), plan(dense, f"{flags} --json")["layouts"][0]
     assert "estimate" in text and text.splitlines()[-1] == best["command"]
     runs = []
-    monkeypatch.setattr(entry, "train", lambda *options: runs.append(options) or 0)
+    monkeypatch.setattr(entry, "train", lambda *options: runs.append(options[:2]) or mock.Mock())
     assert invoke(shlex.split(best["command"])[1:]).exit_code == 0
     ((options, data_options),) = runs
     assert (options.lr, options.data, options.recompute) == (0.01, ("a.jsonl", "b.jsonl"), True)

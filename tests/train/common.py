@@ -9,12 +9,11 @@ from unittest import mock
 import pytest
 import torch
 
-from shardwise.cli.options import pick
+import shardwise as sw
 from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
 from shardwise.options import flag
 from shardwise.train.job import entry
 from shardwise.train.job.metrics import read_metrics
-from shardwise.train.options import TrainOptions
 from tests.models import tiny_model
 from tests.nccl import faults_under_nccl, recorded
 
@@ -72,16 +71,18 @@ class Workshop:
     def values(self, model, out, **options):
         return {**DEFAULTS, "model": model, "data": (self.data,), "out": out, **options}
 
-    def train(self, model, out=None, status=0, **options):
-        out = out or self.new_folder()
-        values = self.values(model, out, **options)
+    def run(self, model, out=None, **options):
         with mock.patch.object(entry, "launch", held_to_nccls_rules(entry.launch)):
-            assert entry.train(pick(TrainOptions, values), pick(DataOptions, values)) == status
+            return sw.train(**self.values(model, out or self.new_folder(), **options))
+
+    def train(self, model, out=None, **options):
+        out = out or self.new_folder()
+        self.run(model, out, **options)
         return out
 
     def baseline(self, model, **options):
         """The folder of the same run on one process."""
-        key = json.dumps([model, options], sort_keys=True)
+        key = json.dumps([model, options], sort_keys=True, default=id)
         if key not in self._baselines:
             self._baselines[key] = self.train(model, **options)
         return self._baselines[key]

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from shardwise.cli.options import pick
 from shardwise.data import DataOptions
+from shardwise.options import pick
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.options import TrainOptions
 from tests.gpu.device import needs_interpreter, on_triton

@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from shardwise import UsageError, convert_checkpoint
-from shardwise.cli.train import merged_options
 from shardwise.model.structure import Sizes
+from shardwise.train.config_file import merged_options
 from shardwise.train.degrees import arrange
 from shardwise.train.job import entry
-from shardwise.train.job.source import load_config
-from shardwise.train.optimizer import learning_rate
+from shardwise.train.job.inputs.source import load_config
+from shardwise.train.optimizers.schedule import learning_rate
 from shardwise.train.options import TrainOptions
 from tests.models import tiny_config
 from tests.train.common import DENSE, MOE, column

@@ -18,7 +18,6 @@ import torch.distributed as dist
 
 from shardwise.train.faults import RunFailed
 from shardwise.train.job.launch import launch
-from shardwise.train.job.stopping import RUN_AGAIN
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column
 
 LONG = {"steps": 60, "schedule": "constant", "warmup": 0}
@@ -96,7 +95,7 @@ def test_a_signal_saves_and_asks_to_be_run_again(shop, start, number, send, layo
     command = start(DENSE, **LONG, **layout)
     command.wait_for_step(2)
     send(command.process.pid, number)
-    assert command.finish() == RUN_AGAIN, command.stderr
+    assert command.finish() == 75, command.stderr
     assert "Traceback" not in command.stderr
     last = column(command.out, "step")[-1]
     assert [path.name for path in command.out.glob("checkpoints/*")] == [f"step-{last:08d}"]
@@ -168,7 +167,7 @@ def test_a_process_alone_saves_on_a_hangup_with_no_temporary_file(shop, start, t
     command.wait_for_step(2)
     shutil.rmtree(tmp_path)
     command.process.send_signal(signal.SIGHUP)
-    assert command.finish() == RUN_AGAIN, command.stderr
+    assert command.finish() == 75, command.stderr
     assert_resumes(shop, DENSE, command.out)
 
 

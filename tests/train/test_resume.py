@@ -13,7 +13,6 @@ from shardwise import UsageError, convert_checkpoint
 from shardwise.train.faults import RunFailed
 from shardwise.train.job import saving
 from shardwise.train.job.folder import RunFolder
-from shardwise.train.job.stopping import RUN_AGAIN
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column, write_samples
 
 
@@ -174,7 +173,7 @@ def test_weights_that_an_update_has_ruined_are_not_saved(shop, stopped):
 
 
 def test_the_time_limit_saves_and_asks_to_be_run_again(shop):
-    out = shop.train(shop.model(DENSE), status=RUN_AGAIN, time_limit=0.0, dp=2)
+    out = shop.train(shop.model(DENSE), time_limit=0.0, dp=2)
     assert checkpoints(out) == ["step-00000001"]
 
 

@@ -2,30 +2,33 @@
 
 import json
 from itertools import groupby
-from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import typer
 
 from shardwise.cli.options import with_options
 from shardwise.console import remark, say
 from shardwise.data import NO_LOSS, DataOptions, Dataset, load_tokenizer, prepare
+from shardwise.data.options import SIDES
 
 _SHOWN_CHARS = 600
 
 
 @with_options(DataOptions)
 def data(
-    files: Annotated[list[Path], typer.Argument(help="Data files or folders.")],
+    files: Annotated[list[str], typer.Argument(help="Files, folders or hub data sets.")],
     model: Annotated[str, typer.Option(help="The hub name or folder of the model's tokenizer.")],
     show: Annotated[int, typer.Option(min=0, help="How many samples to show.")] = 3,
     as_json: Annotated[
         bool, typer.Option("--json", help="Print input_ids and labels, one sample a line.")
     ] = False,
+    objective: Annotated[
+        Literal["sft", "dpo"], typer.Option(help="dpo reads preference pairs.")
+    ] = "sft",
     **given: Any,
 ) -> None:
     """Show how data is read and which of its tokens are trained."""
-    options = DataOptions(**given)
+    options = DataOptions(**given, objective=objective)
     tokenizer = load_tokenizer(model)
     dataset = prepare(files, tokenizer, options)
     if as_json:
@@ -33,7 +36,7 @@ def data(
         _print_json(dataset)
         return
     say(str(dataset.report))
-    for index in range(min(show, dataset.report.documents)):
+    for index in range(min(show * (1 + dataset.pairs), dataset.report.documents)):
         _print_sample(dataset, index, tokenizer)
 
 
@@ -47,7 +50,8 @@ def _print_sample(dataset: Dataset, index: int, tokenizer: Any) -> None:
     """Each run of tokens is labelled in the margin, which no text in the data can imitate."""
     ids, labels = dataset.document(index)
     trained = labels != NO_LOSS
-    say(f"\nSample {index + 1}: {len(ids):,} tokens, {trained.sum():,} trained")
+    name = f"Pair {index // 2 + 1}, {SIDES[index % 2]}" if dataset.pairs else f"Sample {index + 1}"
+    say(f"\n{name}: {len(ids):,} tokens, {trained.sum():,} trained")
     for is_trained, run in groupby(range(len(ids)), key=lambda at: bool(trained[at])):
         text = tokenizer.decode(ids[list(run)].tolist(), clean_up_tokenization_spaces=False)
         if len(text) > _SHOWN_CHARS:

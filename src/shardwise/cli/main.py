@@ -9,6 +9,7 @@ import typer
 from shardwise.cli.check import check
 from shardwise.cli.data import data
 from shardwise.cli.diff import diff
+from shardwise.cli.evaluate import evaluate
 from shardwise.cli.inspect import inspect
 from shardwise.cli.nemo_flags import WithNemoFlags
 from shardwise.cli.plan import plan
@@ -24,6 +25,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command()(train)
+app.command()(evaluate)
 app.command()(plan)
 app.command()(check)
 app.command()(data)

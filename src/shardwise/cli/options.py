@@ -4,14 +4,13 @@ import dataclasses
 import inspect
 import types
 import typing
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection
 from functools import wraps
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 import typer
 
 Command = Callable[..., None]
-T = TypeVar("T")
 
 
 def with_options(
@@ -50,12 +49,6 @@ def with_options(
         return run
 
     return decorate
-
-
-def pick(cls: type[T], given: Mapping[str, Any]) -> T:
-    """The dataclass, made from those of the given values that are its fields."""
-    names = {field.name for field in dataclasses.fields(typing.cast(Any, cls))}
-    return cls(**{name: value for name, value in given.items() if name in names})
 
 
 def _flag(field: dataclasses.Field[Any], hint: Any) -> inspect.Parameter:

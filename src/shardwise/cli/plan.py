@@ -7,14 +7,14 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.config_file import read_options
-from shardwise.cli.options import pick, with_options
-from shardwise.cli.train import ConfigFile, merged_options
+from shardwise.cli.options import with_options
+from shardwise.cli.train import ConfigFile
 from shardwise.console import say
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
-from shardwise.options import flag
+from shardwise.options import flag, pick
 from shardwise.plan.machine import Machine
+from shardwise.train.config_file import merged_options, read_options
 from shardwise.train.options import TrainOptions
 
 
@@ -38,16 +38,19 @@ def plan(
     options, data_options = merged_options(config, for_train)
     if options.device != "cpu":  # as `train` chooses on a GPU
         options = dataclasses.replace(options, dtype=options.dtype or "bf16")
-    in_file = read_options(config, TrainOptions, DataOptions) if config else {}
+    in_file = read_options(config) if config else {}
     # Imported here, so that the other commands start without the trainer.
     from shardwise.plan.report import render
     from shardwise.plan.search import Request
     from shardwise.plan.summary import make_plan
-    from shardwise.train.job.source import load_config
+    from shardwise.train.job.inputs.model import StartingModel
 
-    request = Request(options, data_options.seq_len, machine, frozenset([*in_file, *for_train]))
+    model = StartingModel(options)
+    request = Request(
+        model.options, data_options.seq_len, machine, frozenset([*in_file, *for_train])
+    )
     words = _words(config, for_train)
-    result = make_plan(load_config(options.model), request, top=top, explained=explain, words=words)
+    result = make_plan(model.config, request, top=top, explained=explain, words=words)
     say(json.dumps(result, indent=2) if as_json else render(result))
     raise typer.Exit(0 if result["layouts"] else 1)
 

@@ -9,6 +9,7 @@ from shardwise.errors import UsageError
 from shardwise.options import check_ranges, option
 
 FileType = Literal["json", "csv", "text", "parquet"]
+SIDES = ("chosen", "rejected")
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,8 @@ class DataOptions:
     input_column: str | None = option(None, "A column to append to the prompt.")
     completion_column: str | None = option(None, "The column of answers to the prompts.")
     system_column: str | None = option(None, "The column of system prompts.")
+    chosen_column: str | None = option(None, "The column of preferred answers.")
+    rejected_column: str | None = option(None, "The column of the answers that they beat.")
     ignore_column: tuple[str, ...] = option(
         (), "A column to read as if it were absent, such as label or images. Repeatable."
     )
@@ -44,6 +47,8 @@ class DataOptions:
     max_record_mb: int = option(
         16, "Refuse a record of more than this many million characters.", least=1, most=2000
     )
+    objective: Literal["sft", "dpo", "own"] = "sft"
+    """sft reads examples, and dpo pairs. One's own takes either, with the rows' other columns."""
 
     def __post_init__(self) -> None:
         check_ranges(self)
@@ -59,7 +64,7 @@ class DataOptions:
     @property
     def named_columns(self) -> dict[str, str]:
         """From the part of a sample to the column that a flag names for it."""
-        parts = ("text", "messages", "prompt", "input", "completion", "system")
+        parts = ("text", "messages", "prompt", "input", "completion", "system", *SIDES)
         return {part: name for part in parts if (name := getattr(self, f"{part}_column"))}
 
     def today(self) -> datetime.date:
@@ -86,6 +91,12 @@ class DataOptions:
             raise UsageError(
                 "The column options name more than one shape of data. Give only --text-column, "
                 "only --messages-column, or only --prompt-column with --completion-column."
+            )
+        has_sides = self.chosen_column or self.rejected_column
+        if has_sides and (self.text_column or self.completion_column):
+            raise UsageError(
+                "--chosen-column and --rejected-column are a pair's answers, so leave out "
+                "--text-column and --completion-column."
             )
 
     def _check_encoding(self) -> None:

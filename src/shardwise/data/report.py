@@ -11,6 +11,7 @@ _EVENTS = {
     "not_example": "rows left out because their label or weight marks them as bad",
     "empty": "empty samples left out",
     "nothing_to_learn": "samples left out with nothing to learn",
+    "equal_sides": "pairs whose two sides are the same tokens, and so teach nothing",
     "cut": "samples cut to --seq-len",
     "split": "long texts split",
     "no_prompt": "samples whose first reply answers an empty prompt",
@@ -34,6 +35,8 @@ class Report:
     """`str()` of it is a table for people."""
 
     seq_len: int
+    packs: bool = True
+    pairs: bool = False  # Then a row is one pair: two documents, each of at most `seq_len`.
     files: dict[str, str] = field(default_factory=dict)  # each file's type
     passed_over: list[str] = field(default_factory=list)
     shapes: dict[str, int] = field(default_factory=dict)
@@ -52,7 +55,7 @@ class Report:
     stop_ids: list[int] = field(default_factory=list)  # the tokens that end what is trained
     added_ids: list[int] = field(default_factory=list)  # the special tokens that occur
 
-    def remark(self, text: str, files: Sequence[Path]) -> None:
+    def remark(self, text: str, files: Sequence[Path | str]) -> None:
         if files:
             self.remarks.append(f"{text}: {len(files):,} (first: {files[0]})")
 
@@ -77,6 +80,7 @@ class Report:
     def __str__(self) -> str:
         filled = self.tokens / max(1, self.rows * self.seq_len)
         trained = self.trained_tokens / max(1, self.tokens)
+        rows = f"of {self.seq_len:,} tokens, {filled:.1%} full"
         table = {
             "files": _some([f"{name} ({kind})" for name, kind in self.files.items()]),
             "not read": _some(self.passed_over),
@@ -86,7 +90,7 @@ class Report:
             "samples": f"{self.samples:,} read, giving {self.documents:,} documents",
             "tokens": f"{self.tokens:,}, of which {self.trained_tokens:,} ({trained:.0%}) trained",
             "lengths": ", ".join(f"{name} {length:,}" for name, length in self.lengths.items()),
-            "rows": f"{self.rows:,} of {self.seq_len:,} tokens, {filled:.1%} full",
+            "rows": f"{self.rows:,} {'pairs' if self.pairs else rows}",
         }
         lines = [f"{name:<9} {value}" for name, value in table.items() if value]
         return "\n".join(lines + [f"{'note':<9} {note}" for note in self.notes()])

@@ -1,5 +1,6 @@
 """The parallel degrees of a run, and its meshes by role. Arithmetic alone: no process is needed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from shardwise.layout import Mesh, even_share
@@ -33,10 +34,16 @@ class ParallelDims:
         """A rank's place among those that split the layers (pp), batch (dp) or weights (tp)."""
         return self.mesh.coordinate(rank)[self.mesh.axis(axis)]
 
-    def split_rows(self, rows: list[int], rank: int) -> list[list[int]]:
-        """A rank's micro-batches. Padding rows give every rank the same shapes and collectives."""
+    def split_rows(
+        self, rows: list[int], rank: int, length: Callable[[int], int] | None = None
+    ) -> list[list[int]]:
+        """A rank's micro-batches. Padding rows give every rank the same shapes and collectives.
+
+        Given each row's `length`, those of like length go together.
+        """
         share = even_share(len(rows), self.dp, self.index(rank, "dp"))
         mine = rows[share.start : share.stop]
+        mine = sorted(mine, key=length, reverse=True) if length else mine
         mine += [PADDING_ROW] * (self.micro_batch * self.micro_batches - len(mine))
         return [mine[at : at + self.micro_batch] for at in range(0, len(mine), self.micro_batch)]
 

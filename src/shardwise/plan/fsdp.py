@@ -65,7 +65,7 @@ class Unit:
         for weight in weights:
             elements = self.shard_elements(weight)
             ledger.now.weights += elements * weight.stored.itemsize
-            ledger.now.optimizer += 2 * elements * _FP32 * weight.trains
+            ledger.now.optimizer += weight.moments * elements * _FP32
             if weight in self.managed:
                 self._whole += elements * ranks * dtype.itemsize
                 self._reduced += elements * ranks * _FP32 * weight.trains

@@ -50,7 +50,8 @@ def _heading(plan: Json) -> Iterator[str]:
     yield f"{plan['model']}: {plan['parameters']:,} parameters, {plan['dtype']}{lora}"
     yield (
         f"{machine['devices']:,} x {size(machine['memory'])}, of which "
-        f"{size(machine['usable_memory'])} for tensors; a step is {plan['batch']:,} rows of "
+        f"{size(machine['usable_memory'])} for tensors; a step is {plan['batch']:,} "
+        f"{'pairs of twice' if plan['pairs'] else 'rows of'} "
         f"{plan['seq_len']:,} tokens"
     )
     yield "Every figure is an estimate, from a trace on meta tensors. Nothing was run."

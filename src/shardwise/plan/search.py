@@ -85,7 +85,8 @@ class Planner:
             self._alone[options.lora] = tried_spec(self._config, options, request.seq_len)
         options = dataclasses.replace(options, sequence_parallel=False, batch=request.batch)
         alone = dataclasses.replace(self._alone[options.lora], seq_len=request.seq_len)
-        return alone.under(options)
+        alone = alone.under(options)
+        return alone.with_pairs() if options.objective == "dpo" else alone
 
     def rank(self, request: Request, top: int) -> Ranking:
         layouts, impossible = self._layouts(request)

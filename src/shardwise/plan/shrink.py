@@ -35,8 +35,8 @@ def shrink(spec: TrainSpec, *, keep_counts: bool = True) -> TrainSpec:
         options = _options(spec, stage_layers)
         for way in [*itertools.product([*degrees, None], HEAD_SIZES), None]:
             try:
-                small = TrainSpec.of(
-                    narrowed(config, *way) if way else config, spec.findings, options, seq_len
+                small = spec.standing_in(
+                    narrowed(config, *way) if way else config, options, seq_len
                 )
                 is_small = sum(s.numel() for s in small.shapes.values()) <= 10 * MOST_PARAMETERS
                 if is_small and set(small.structure.kinds) == set(spec.structure.kinds):
@@ -87,6 +87,8 @@ def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
         stage_layers=tuple(map(str, stage_layers)),
         lora=min(options.lora, _LORA_RANK),
         lora_alpha=None,
+        objective="sft",
+        reference=None,
         # Rounding to 16 bits differs between layouts by more than many a fault does.
         dtype="fp32",
     )

@@ -29,6 +29,7 @@ def make_plan(
         "experts": alone.sizes.experts,
         "batch": request.batch,
         "seq_len": request.seq_len,
+        "pairs": alone.pairs,
         "dtype": request.options.dtype_name,
         "lora": request.options.lora,
         "machine": dataclasses.asdict(machine)

@@ -29,6 +29,7 @@ from shardwise.plan.meter import Meter, Span
 from shardwise.plan.routing import AssumedRouting
 from shardwise.rules import operands_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
+from shardwise.train.optimizers.muon import muon_weights
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.assembly import build_stage, outside_fsdp
 from shardwise.train.stages.micro_batch import MicroBatch
@@ -47,6 +48,7 @@ class Weight:
     is_expert: bool
     is_cast: bool
     """Whether it computes in another dtype than it is stored in."""
+    moments: int
 
 
 @dataclass(frozen=True)
@@ -135,7 +137,7 @@ class Tracer:
             if not is_tied:
                 config.tie_word_embeddings = text_config(config).tie_word_embeddings = False
             alone = dataclasses.replace(options, pp=1, stage_layers=())
-            self._short[key] = TrainSpec.of(config, spec.findings, alone, spec.seq_len)
+            self._short[key] = spec.standing_in(config, alone, spec.seq_len)
         short, group = self._short[key], dims.ep * dims.etp
         dims = dataclasses.replace(
             dims,
@@ -153,7 +155,8 @@ def record(
     stage, rows = build_stage(spec, 0, _META), spec.dims.micro_batch
     routing = AssumedRouting(spec.sizes, spec.dims, skew)
     data = FullRows(rows, spec.seq_len, spec.sizes.vocabulary, packed=spec.paths.packing != "off")
-    micro_batch = MicroBatch(data.batch(range(rows)), _META)
+    objective = None if spec.options.is_sft else lambda logprobs, _ids: logprobs.sum()
+    micro_batch = MicroBatch(data.batch(range(rows)), _META, objective)
     stage.begin_step([micro_batch], 1.0)
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
@@ -192,11 +195,12 @@ class _Recorder:
             enter = functools.partial(self._entering_layer, index)
             layer.register_forward_pre_hook(enter, with_kwargs=True)
         layers[-1].register_forward_hook(self._leaving_layers)
-        uncast = outside_fsdp(spec)
+        uncast, with_muon = outside_fsdp(spec), muon_weights(spec)
         for name, parameter in stage.named_parameters():
             is_cast = name not in uncast and parameter.dtype != spec.compute_dtype
             is_expert = within(name, stage.experts)
-            weight = Weight(parameter.data, parameter.requires_grad, is_expert, is_cast)
+            moments = parameter.requires_grad * (1 if name in with_muon else 2)
+            weight = Weight(parameter.data, parameter.requires_grad, is_expert, is_cast, moments)
             number, outside = spec.structure.layer_of(name), -within(name, spec.survey.after_layers)
             self.blocks[outside if number is None else number + 1].weights.append(weight)
             if is_cast:

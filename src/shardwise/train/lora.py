@@ -8,7 +8,7 @@ for experts that run their own code.
 import functools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from shardwise.model.experts import factor_names, is_experts, is_own_experts, ma
 from shardwise.model.structure import Structure, aliases, within
 from shardwise.model.survey import Survey, is_linear, is_transposed_linear
 from shardwise.ops import dense
+from shardwise.train.freezing import named_by
 from shardwise.train.linear import Linear, linear
 from shardwise.train.options import TrainOptions, comma_separated
 
@@ -47,6 +48,8 @@ class Lora:
     """By the name of the frozen matrix, in the model's order."""
     tokens: tuple[int, ...] = ()
     """Those whose rows of the embedding and the head train too. See `token_rows`."""
+    ranks: Mapping[str, int] = field(default_factory=dict)
+    """Of the targets to which an adapter gave another rank. The scale is the same for all."""
 
     @property
     def scale(self) -> float:
@@ -56,8 +59,8 @@ class Lora:
         *experts, outputs, inputs = shape
         if self.targets[name].is_transposed:
             outputs, inputs = inputs, outputs
-        a, b = factor_names(name)
-        return {a: (*experts, self.rank, inputs), b: (*experts, outputs, self.rank)}
+        (a, b), rank = factor_names(name), self.ranks.get(name, self.rank)
+        return {a: (*experts, rank, inputs), b: (*experts, outputs, rank)}
 
     def factor_placements(self, name: str, ndim: int, split: Placement) -> dict[str, Placement]:
         """A split of the matrix's inputs goes to A, and one of its outputs to B."""
@@ -121,18 +124,21 @@ def choose_lora(
             f"--lora-targets {word!r} matches nothing in this model.{did_you_mean(word, choices)} "
             f"Choose from all, {', '.join(choices)}."
         )
+    others = [named_by(each, options, model, structure) for each in ("freeze", "unfreeze")]
     targets = {
         name: projection
         for name, projection in found.items()
         if not asked or asked & {"all", projection.block, projection.name}
+        if not any(name in each for each in others)
     }
+    if not targets:
+        raise UsageError("--freeze and --unfreeze leave LoRA no target. Name less, or drop --lora.")
     alpha = 2.0 * options.lora if options.lora_alpha is None else options.lora_alpha
     return Lora(options.lora, alpha, targets)
 
 
 def add_lora(model: nn.Module, lora: Lora, fast_experts: tuple[str, ...]) -> None:
-    """Freezes a model on the meta device, and adds fp32 factors to the targets that it has."""
-    model.requires_grad_(False)
+    """Adds fp32 factors to the targets that a model on the meta device has."""
     for name, weight in list(model.named_parameters()):
         if name not in lora.targets:
             continue

@@ -1,24 +1,34 @@
 """What a run is asked to do. Each field is a flag and a key of the config file."""
 
-from dataclasses import dataclass, fields
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
 
-from shardwise.errors import UsageError
-from shardwise.options import MOST_RANKS, check_ranges, option
+from shardwise.errors import UsageError, did_you_mean
+from shardwise.options import MOST_RANKS, check_ranges, flags_of, option
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+TRACKERS = ("tensorboard", "wandb", "mlflow", "trackio")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TrainOptions:
     model: str | None = option(
-        None, "A hub name or a checkpoint. A config.json alone gives fresh weights."
+        None, "A hub name, a checkpoint or a PEFT adapter. A config.json alone gives fresh weights."
     )
+    base: str | None = option(None, "An adapter's base model, if not where the adapter says.")
     tokenizer: str | None = option(None, "A hub name or folder, if not the model's own.")
-    data: tuple[str, ...] = option((), "A file or folder to train on. Repeat for several.")
+    data: tuple[str, ...] = option(
+        (), "A file, a folder or a hub data set (NAME or NAME:SPLIT). Repeat for several."
+    )
+    data_weights: tuple[str, ...] = option(
+        (), "Each --data's share of the rows, with commas (default: by size)."
+    )
     out: Path | None = option(None, "The run's folder. Run again on it to resume.")
 
     steps: int | None = option(
@@ -28,7 +38,11 @@ class TrainOptions:
         None, "Length in passes over the data (default 1).", least=0, most=10**6
     )
     batch: int = option(
-        8, "Rows a step, over all ranks.", alters_result=True, least=1, most=1 << 20
+        8,
+        "Rows a step, or preference pairs, over all ranks.",
+        alters_result=True,
+        least=1,
+        most=1 << 20,
     )
     seed: int = option(
         0, "Seeds batch order and fresh weights.", alters_result=True, least=0, most=2**64 - 1
@@ -40,8 +54,26 @@ class TrainOptions:
         alters_result=True,
     )
 
+    objective: Literal["sft", "dpo"] = option(
+        "sft", "Next-token loss, or DPO on preference pairs.", alters_result=True
+    )
+    dpo_beta: float = option(
+        0.1, "How closely DPO keeps to the reference.", alters_result=True, least=1e-30
+    )
+    reference: str | None = option(
+        None, "The model that an objective compares with (default for dpo: --model)."
+    )
+    own_objective: Callable[..., Any] | None = None
+    """What `sw.train` was given as its objective, if that is a function."""
+
+    optimizer: Literal["adamw", "muon"] = option(
+        "adamw", "muon takes the layers' matrices, and AdamW the rest.", alters_result=True
+    )
     lr: float | None = option(
-        None, "Peak learning rate (default 2e-5; with LoRA 2e-4).", alters_result=True, least=0
+        None,
+        "Peak learning rate (default 2e-5, and for dpo 1e-6; with LoRA ten times that).",
+        alters_result=True,
+        least=0,
     )
     warmup: int | None = option(
         None, "Steps of linear warm-up (default 3% of the run).", alters_result=True, least=0
@@ -55,8 +87,9 @@ class TrainOptions:
     beta1: float = option(0.9, "AdamW's first beta.", alters_result=True, least=0, below=1)
     beta2: float = option(0.999, "AdamW's second beta.", alters_result=True, least=0, below=1)
     eps: float = option(1e-8, "AdamW's epsilon.", alters_result=True, least=1e-30)
+    muon_momentum: float = option(0.95, "Muon's momentum.", alters_result=True, least=0, below=1)
     weight_decay: float = option(
-        0.0, "AdamW's decay. Norms and biases are exempt.", alters_result=True, least=0
+        0.0, "Decoupled decay. Norms and biases are exempt.", alters_result=True, least=0
     )
     clip: float = option(1.0, "Largest gradient norm; 0 for no limit.", alters_result=True, least=0)
     router_loss: float | None = option(
@@ -82,6 +115,15 @@ class TrainOptions:
     )
     lora_tokens: bool = option(
         True, "With LoRA, also train the rows of special tokens that the model never learned."
+    )
+    freeze: tuple[str, ...] = option(
+        (), "What does not train, with commas: embedding, head, or names such as layers.0-7."
+    )
+    unfreeze: tuple[str, ...] = option(
+        (), "What trains whole beside LoRA, or in spite of --freeze. Named in the same way."
+    )
+    add_tokens: tuple[str, ...] = option(
+        (), "A token to add to the tokenizer and the model. Repeatable.", alters_result=True
     )
 
     dp: int | None = option(
@@ -121,9 +163,24 @@ class TrainOptions:
         None, "Dtype of the exported model (default: fp32 with LoRA, else the compute dtype)."
     )
 
-    eval_data: tuple[str, ...] = option((), "Held-out data. Repeat for several files.")
-    eval_every: int = option(100, "Steps between held-out losses.", least=1)
-    tensorboard: bool = option(False, "Also write TensorBoard events.")
+    merge: bool = option(True, "With LoRA, export the merged model as well as the adapter.")
+
+    eval_data: tuple[str, ...] = option((), "A validation set, given like --data. Repeatable.")
+    eval_split: float | None = option(
+        None, "Validate on this share of --data, or from 1 up on this many samples.", least=0
+    )
+    eval_every: int = option(100, "Steps between validation losses.", least=1)
+    keep_best: bool = option(
+        False, "Keep the checkpoint with the lowest validation loss, and export that one."
+    )
+
+    tracker: tuple[str, ...] = option((), f"Also log to these, with commas: {', '.join(TRACKERS)}.")
+    project: str | None = option(None, "The trackers' project or experiment (default: shardwise).")
+    run_name: str | None = option(None, "The run's name in the trackers (default: its folder's).")
+    tensorboard: bool = option(False, "The same as --tracker tensorboard.")
+
+    is_evaluation: bool = False
+    """Whether the model is only scored, so that no weight needs a master copy or moments."""
 
     def __post_init__(self) -> None:
         check_ranges(self)
@@ -133,12 +190,38 @@ class TrainOptions:
             raise UsageError("--epochs 0 trains nothing. Give a number above 0.")
         if self.min_lr_ratio > 1:
             raise UsageError(f"--min-lr-ratio {self.min_lr_ratio} must be at most 1.")
-        if not self.lora and (
-            self.lora_alpha is not None or self.lora_targets or not self.lora_tokens
-        ):
+        if (split := self.eval_split) is not None and (not split or (split > 1 and split % 1)):
+            raise UsageError(f"--eval-split {split:g} must be a share below 1, or a whole number.")
+        if self.keep_best and not (self.eval_data or self.eval_split):
             raise UsageError(
-                "--lora-alpha, --lora-targets and --no-lora-tokens need a rank. Add --lora RANK."
+                "--keep-best needs a validation loss. Add --eval-data or --eval-split."
             )
+        if self.reference and self.is_sft:
+            raise UsageError("--reference has no effect on sft. Add --objective dpo.")
+        for name in (name for name in self.trackers if name not in TRACKERS):
+            hint = did_you_mean(name, TRACKERS)
+            raise UsageError(f"--tracker {name!r} is none of {', '.join(TRACKERS)}.{hint}")
+        if "" in map(str.strip, self.add_tokens):
+            raise UsageError("--add-tokens is blank. Give the token's text.")
+        self.mixing_weights()
+
+    @property
+    def is_sft(self) -> bool:
+        return self.objective == "sft" and self.own_objective is None
+
+    @property
+    def trackers(self) -> list[str]:
+        names = [name.lower() for name in comma_separated(self.tracker)]
+        return list(dict.fromkeys(names + ["tensorboard"] * self.tensorboard))
+
+    def mixing_weights(self) -> list[Fraction]:
+        weights = [_weight(text) for text in comma_separated(self.data_weights)]
+        if weights and self.data and len(weights) != len(self.data):
+            raise UsageError(
+                f"--data-weights has {len(weights)} weights for {len(self.data)} --data. Give one "
+                "for each, in their order, with a point for decimals."
+            )
+        return weights
 
     @property
     def dtype_name(self) -> str:
@@ -147,10 +230,18 @@ class TrainOptions:
 
     def result_settings(self) -> dict[str, Any]:
         """The options that the trajectory depends on, as JSON holds them."""
-        chosen = (each.name for each in fields(self) if each.metadata["alters_result"])
+        chosen = (each.name for each in flags_of(self) if each.metadata["alters_result"])
         values = {name: getattr(self, name) for name in chosen}
         return {name: list(v) if isinstance(v, tuple) else v for name, v in values.items()}
 
 
 def comma_separated(values: tuple[str, ...]) -> list[str]:
     return [item.strip() for value in values for item in value.split(",") if item.strip()]
+
+
+def _weight(text: str) -> Fraction:
+    """Exact, so that 7,3 and 0.7,0.3 give the same batches."""
+    with contextlib.suppress(ValueError):
+        if 1e-9 <= float(number := text.removesuffix("%")) <= 1e15:
+            return Fraction(number) / (100 if number != text else 1)
+    raise UsageError(f"--data-weights has {text!r}, but each must be a number from 1e-9 to 1e15.")

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
@@ -20,6 +20,7 @@ from shardwise.model.table import sharding_table
 from shardwise.parallel.dims import ParallelDims
 from shardwise.rules import operands_of
 from shardwise.train.degrees import arrange
+from shardwise.train.freezing import frozen_weights
 from shardwise.train.lora import Lora, choose_lora
 from shardwise.train.options import DTYPES, TrainOptions
 
@@ -66,8 +67,12 @@ class TrainSpec:
     aliases: dict[str, str]
     options: TrainOptions
     seq_len: int
+    """Of a row, which holds both sides of a preference pair."""
     dims: ParallelDims
     lora: Lora | None
+    frozen: frozenset[str]
+    """Of the `shapes`, those that get no gradient of their own."""
+    pairs: bool = False
 
     @staticmethod
     def of(
@@ -84,14 +89,40 @@ class TrainSpec:
         shapes = {name: p.shape for name, p in named if not within(name, structure.towers)}
         dims = _arrange(structure, findings, options, seq_len, world_size)
         lora = choose_lora(options, model, structure, findings.survey)
+        frozen, tied = frozen_weights(options, model, structure), aliases(model)
         return TrainSpec(
-            config, structure, findings, shapes, aliases(model), options, seq_len, dims, lora
+            config, structure, findings, shapes, tied, options, seq_len, dims, lora, frozen
         )
 
-    def under(self, options: TrainOptions) -> "TrainSpec":
+    def under(self, options: TrainOptions, world_size: int | None = None) -> "TrainSpec":
         """With another layout or batch."""
-        dims = _arrange(self.structure, self.findings, options, self.seq_len, None)
+        dims = _arrange(self.structure, self.findings, options, self.seq_len, world_size)
         return dataclasses.replace(self, options=options, dims=dims)
+
+    def with_pairs(self, world_size: int | None = None) -> "TrainSpec":
+        wide = dataclasses.replace(self, seq_len=2 * self.seq_len, pairs=True)
+        return wide.under(self.options, world_size)
+
+    def standing_in(
+        self, config: "PreTrainedConfig", options: TrainOptions, seq_len: int
+    ) -> "TrainSpec":
+        """Of a smaller model. A weight of its trains if one like it does in any layer here."""
+        options = dataclasses.replace(options, freeze=(), unfreeze=())
+        small = TrainSpec.of(config, self.findings, options, seq_len)
+
+        def like(names: Iterable[str]) -> set[str]:
+            own = {*names}
+            own |= {alias for alias, name in self.aliases.items() if name in own}
+            keys = set(map(self.structure.key, own))
+            return {name for name in small.shapes if small.structure.key(name) in keys}
+
+        frozen = small.shapes.keys() - like(self.shapes.keys() - self.frozen) if self.frozen else ()
+        lora = small.lora
+        if lora and self.lora:
+            kept = like(self.lora.targets).intersection(frozen)
+            targets = {name: its for name, its in lora.targets.items() if name in kept}
+            lora = dataclasses.replace(lora, targets=targets)
+        return dataclasses.replace(small, frozen=frozenset(frozen), lora=lora)
 
     def with_tokens(self, tokens: Sequence[int]) -> "TrainSpec":
         """With LoRA, also training these tokens' rows."""
@@ -107,10 +138,10 @@ class TrainSpec:
 
     @property
     def token_modules(self) -> dict[str, str]:
-        """The embedding and the head, each with its weight's first name."""
+        """The embedding and the head if they are frozen, each with its weight's first name."""
         paths = filter(None, (self.structure.embedding, self.structure.head))
         names = {path: self.aliases.get(f"{path}.weight", f"{path}.weight") for path in paths}
-        return {path: name for path, name in names.items() if name in self.shapes}
+        return {path: name for path, name in names.items() if name in self.frozen}
 
     @property
     def token_weights(self) -> list[str]:
@@ -119,6 +150,11 @@ class TrainSpec:
     @property
     def trained_token_weights(self) -> list[str]:
         return self.token_weights if self.lora and self.lora.tokens else []
+
+    @property
+    def row_parts(self) -> int:
+        """The rows that the model gets for one of the data's: a pair's sides may need one each."""
+        return 2 if self.pairs and self.paths.packing == "off" else 1
 
     @property
     def sizes(self) -> Sizes:
@@ -160,19 +196,22 @@ class TrainSpec:
 
     def meta_model(self, dtype: torch.dtype | None = None) -> Any:
         """The whole model with no storage. Frozen weights need no fp32 master copy."""
-        dtype = dtype or (self.compute_dtype if self.lora else torch.float32)
-        model = build_model(self.config, dtype)
+        model = build_model(
+            self.config, dtype or (self.compute_dtype if self.frozen else torch.float32)
+        )
         state = model.state_dict(keep_vars=True)
-        for name in kept_in_fp32(model):
+        masters = () if dtype else self.shapes.keys() - self.frozen
+        for name in kept_in_fp32(model).union(masters):
             if state[name].is_floating_point():
                 state[name].data = state[name].data.float()
         return model
 
     @functools.cached_property
     def table(self) -> dict[str, Placement]:
-        if self.dims.tp == 1:
-            return {}
-        return _table(_Keyed(self.config.to_json_string(), self.config), self.dims.tp)
+        return {} if self.dims.tp == 1 else self.table_at(self.dims.tp)
+
+    def table_at(self, tp: int) -> dict[str, Placement]:
+        return _table(_Keyed(self.config.to_json_string(), self.config), tp)
 
     @functools.cached_property
     def hidden_state(self) -> Tensor:

@@ -26,19 +26,24 @@ class Work:
 
     @staticmethod
     def of(spec: TrainSpec) -> "Work":
-        sizes, structure, weights = spec.sizes, spec.structure, 0.0
+        sizes, structure, per_token = spec.sizes, spec.structure, 0.0
+
+        def per_weight(name: str) -> int:
+            """Forward, the input's gradient, and the weight's unless it is frozen."""
+            return 4 if spec.aliases.get(name, name) in spec.frozen else 6
+
         for name, projection in projections(spec.meta_model(), structure, spec.survey).items():
             is_routed = projection.block == "experts" and sizes.experts
-            weights += spec.shapes[name].numel() * (sizes.top_k / sizes.experts if is_routed else 1)
+            used = spec.shapes[name].numel() * (sizes.top_k / sizes.experts if is_routed else 1)
+            per_token += per_weight(name) * used
         head_size = setting(spec.config, ["qk_head_dim", "head_dim"]) or sizes.hidden // sizes.heads
         value_size = setting(spec.config, ["v_head_dim"]) or head_size
         window = setting(spec.config, ["sliding_window"]) or None
         types = getattr(text_config(spec.config), "layer_types", None) or ()
-        # Forward, the input's gradient, and the weight's unless it is frozen.
-        per_weight = 4 if spec.lora else 6
+        head = f"{structure.head or structure.embedding}.weight"
         return Work(
-            per_token=per_weight * weights,
-            per_predicted_token=per_weight * sizes.vocabulary * sizes.hidden,
+            per_token=per_token,
+            per_predicted_token=per_weight(head) * sizes.vocabulary * sizes.hidden,
             per_attended_pair=6 * sizes.heads * (head_size + value_size),
             windows=tuple(
                 None if index < len(types) and "sliding" not in types[index] else window

@@ -1,31 +1,42 @@
-"""One optimizer step, and the held-out loss. Every rank calls these together."""
+"""One optimizer step, and the validation loss. Every rank calls these together."""
 
+import contextlib
 import functools
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from shardwise.data import NO_LOSS, Batch, Dataset, rows_for_step
+from shardwise.data import NO_LOSS, Batch, Dataset
+from shardwise.errors import UsageError
 from shardwise.layout import Mesh
 from shardwise.ops import memory
 from shardwise.parallel.fsdp_schedule import FsdpSchedule
 from shardwise.parallel.pipeline_parallel import stage_of
 from shardwise.parallel.state import LocalShard, gradient_norm
+from shardwise.tensor.comm.together import together
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.faults import RunFailed
-from shardwise.train.optimizer import AdamW, learning_rate
+from shardwise.train.objectives import WITH_GRADIENT, Scorer, objective_of
+from shardwise.train.optimizers.adamw import AdamW
+from shardwise.train.optimizers.muon import Muon, muon_weights
+from shardwise.train.optimizers.schedule import learning_rate
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.assembly import build_stage, compute_copies, outside_fsdp, stage_shards
-from shardwise.train.stages.micro_batch import MicroBatch, trimmed
+from shardwise.train.stages.micro_batch import MicroBatch, trimmed, unpaired
 from shardwise.train.stages.pipeline import Pipeline
+from shardwise.train.stages.samples import LogProbs, row_tokens, samples_of, trained_tokens
+from shardwise.train.tally import Tally
 from shardwise.train.throughput import Work, peak_memory
 from shardwise.train.unsharded import kept_unsharded
 
 Record = dict[str, Any]
 """A step's metrics."""
+_OfShare = Callable[[list[int], Tensor, Tensor], Tensor]
+"""A micro-batch's summed loss, of its rows and its trained tokens' log-probabilities and ids."""
 
 
 class Trainer:
@@ -38,10 +49,17 @@ class Trainer:
         self.mesh = spec.dims.mesh_on(device.type)
         self.stage = build_stage(spec, rank, device)
         self.local_shards = stage_shards(self.stage, rank)
-        self.optimizer = AdamW(self.local_shards, spec)
+        self._optimizers = self._make_optimizers()
+        self.moments = {k: its for each in self._optimizers for k, its in each.moments.items()}
+        """By kind, and then by the parameter's name."""
+        self.references: dict[Dataset, Mapping[int, LogProbs]] = {}
+        """The reference model's log-probabilities, by dataset and row."""
+        self._objective = objective_of(spec.options)
         self._compute_copies = compute_copies(self.stage)
         self._stages = self.mesh.submesh(rank, "pp")
         self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
+        # Ranks along tp hold the same numbers.
+        self._reports = spec.dims.index(rank, "tp") == 0
         layers = [self.stage.get_submodule(path) for path in self.stage.layer_paths]
         self._fsdp = FsdpSchedule(self.stage, layers, kept_unsharded(spec, self._gpu_bytes()))
         self._pipeline = Pipeline(self.stage, spec.dims, self._stages, self._fsdp)
@@ -50,12 +68,12 @@ class Trainer:
 
     def train_step(self, dataset: Dataset, step: int) -> Record:
         options, started = self.spec.options, time.perf_counter()
-        rows = rows_for_step(len(dataset), seed=options.seed, step=step, batch=options.batch)
-        batch = dataset.batch(rows)
-        micro_batches = self._add_gradients(dataset, rows, batch)
+        rows = dataset.rows_for_step(seed=options.seed, step=step, batch=options.batch)
+        batch = self._batch(dataset, rows)
+        losses = self._add_gradients(dataset, rows, batch, step)
         # Launched before the host first waits for the device.
         norm = gradient_norm(self.local_shards, self.mesh, self.device)
-        record = {"step": step, **self._losses(batch, micro_batches), "grad_norm": norm.item()}
+        record = {"step": step, **losses(), "grad_norm": norm.item()}
         for name in ("loss", "aux_loss", "grad_norm"):
             if not math.isfinite(record[name]):
                 raise RunFailed(
@@ -65,25 +83,46 @@ class Trainer:
                 )
         clips = options.clip and record["grad_norm"] > options.clip
         record["lr"] = learning_rate(options, step)
-        self.optimizer.update(step, record["lr"], norm if clips else None)
+        for optimizer in self._optimizers:
+            optimizer.update(step, record["lr"], norm if clips else None)
         for shard in self.local_shards:
             shard.parameter.grad = None
         return record | self._speed(batch, time.perf_counter() - started)
 
     def accumulate_gradients(self, dataset: Dataset, rows: list[int]) -> Record:
         """Leaves the gradient of the global batch in `.grad`, and returns its losses."""
-        batch = dataset.batch(rows)
-        return self._losses(batch, self._add_gradients(dataset, rows, batch))
+        return self._add_gradients(dataset, rows, self._batch(dataset, rows), 0)()
 
-    @torch.no_grad()
-    def held_out_loss(self, dataset: Dataset) -> float:
-        total, size = 0.0, self.spec.options.batch
-        with self._compute_copies.in_use():
-            for start in range(0, len(dataset), size):
-                rows = list(range(start, min(start + size, len(dataset))))
-                total += self._totals(self._run(dataset, rows, 1.0))[0]
-        self._fsdp.reshard()
-        return total / dataset.report.trained_tokens
+    def evaluate(
+        self, dataset: Dataset, progress: Callable[[int, int], None] | None = None
+    ) -> Tally:
+        tally, batches = Tally(), dataset.in_batches(self.spec.options.batch)
+        with self._evaluating():
+            for done, rows in enumerate(batches, 1):
+                scorer, count = (
+                    self._scorer(),
+                    self._count(dataset, rows, self._batch(dataset, rows)),
+                )
+                micro_batches = self._run(dataset, rows, 1.0, self._scoring(scorer, dataset, 0))
+                tally.add({"loss": (self._totals(micro_batches)[0], count)}, *self._logged(scorer))
+                if progress:
+                    progress(done, len(batches))
+        tally.sums.pop(WITH_GRADIENT, None)
+        return tally
+
+    def logprobs(self, dataset: Dataset, rows: list[int]) -> dict[int, LogProbs]:
+        """Of each row's trained tokens. Every rank gets all of them."""
+        own = dict[int, Tensor]()
+
+        def keep(share: list[int], logprobs: Tensor, _ids: Tensor) -> Tensor:
+            pieces = logprobs.split([trained_tokens(dataset, row) for row in share])
+            own.update(zip(share, pieces, strict=True) if self._reports else ())
+            return logprobs.sum()
+
+        with self._evaluating():
+            self._run(dataset, rows, 1.0, keep)
+        ranks = together(self.mesh, lambda: {row: x.cpu().numpy() for row, x in own.items()})
+        return {row: values for each in ranks for row, values in each.items() if row >= 0}
 
     def highest(self, value: int) -> int:
         """Of all the ranks' values."""
@@ -96,31 +135,89 @@ class Trainer:
         own = torch.cuda.get_device_properties(self.device).total_memory
         return int(self._everyone.all_reduce(torch.tensor(own, device=self.device), "min"))
 
-    def _add_gradients(self, dataset: Dataset, rows: list[int], batch: Batch) -> list[MicroBatch]:
+    def _make_optimizers(self) -> list[AdamW | Muon]:
+        spec, segments = self.spec, muon_weights(self.spec)
+        adamw = AdamW([held for held in self.local_shards if held.name not in segments], spec)
+        if not segments:
+            return [adamw]
+        matrices = [held for held in self.local_shards if held.name in segments]
+        return [adamw, Muon(matrices, segments, spec, self.stage.mesh, self.rank, self.device)]
+
+    @contextlib.contextmanager
+    def _evaluating(self) -> Iterator[None]:
+        with torch.no_grad(), self._compute_copies.in_use():
+            yield
+        self._fsdp.reshard()
+
+    def _add_gradients(
+        self, dataset: Dataset, rows: list[int], batch: Batch, step: int
+    ) -> Callable[[], Record]:
+        """Returns what reads the losses, which waits for the device."""
+        scorer, count = self._scorer(), max(self._count(dataset, rows, batch), 1)
         with self._compute_copies.in_use():
-            micro_batches = self._run(dataset, rows, 1 / max(_predicted_tokens(batch), 1))
+            scoring = self._scoring(scorer, dataset, step)
+            micro_batches = self._run(dataset, rows, 1 / count, scoring)
         self._sum_gradients_of_copies()
-        return micro_batches
 
-    def _losses(self, batch: Batch, micro_batches: Sequence[MicroBatch]) -> Record:
-        loss, balance, loads = self._totals(micro_batches)
-        layers, tokens = self.spec.routed_layers, _predicted_tokens(batch)
-        record: Record = {
-            "loss": loss / max(tokens, 1),
-            "aux_loss": balance / (len(layers) * len(batch.real)) if layers else 0.0,
-            "tokens": tokens,
-        }
-        if layers:
-            record["expert_load"] = dict(zip(map(str, layers), loads, strict=True))
-        return record
+        def losses() -> Record:
+            (loss, balance, loads), layers = self._totals(micro_batches), self.spec.routed_layers
+            record: Record = {
+                "loss": loss / count,
+                "aux_loss": balance / (len(layers) * len(batch.real)) if layers else 0.0,
+                "tokens": _predicted_tokens(batch),
+                **Tally().add(*self._logged(scorer)).means(),
+            }
+            if record.pop(WITH_GRADIENT, None) == 0 and step == 1 and loss:
+                raise UsageError(
+                    "The objective's loss has no gradient, so nothing would be learned. Compute it "
+                    "from logprobs with torch, and without .item(), float() or detach()."
+                )
+            if layers:
+                record["expert_load"] = dict(zip(map(str, layers), loads, strict=True))
+            return record
 
-    def _run(self, dataset: Dataset, rows: list[int], loss_scale: float) -> list[MicroBatch]:
-        shares = self.spec.dims.split_rows(rows, self.rank)
-        batches = map(dataset.batch, shares)
-        # Rows of one document are mostly padding. Only a pipeline needs them at full length.
-        if self.spec.paths.packing == "off" and self.spec.dims.pp == 1:
-            batches = map(trimmed, batches)
-        micro_batches = [MicroBatch(batch, self.device) for batch in batches]
+        return losses
+
+    def _count(self, dataset: Dataset, rows: list[int], batch: Batch) -> int:
+        """Of what the loss is a mean over."""
+        if self._objective is None:
+            return _predicted_tokens(batch)
+        return sum(len(dataset.samples(row)) for row in rows)
+
+    def _scorer(self) -> Scorer | None:
+        return self._objective and Scorer(self._objective)
+
+    def _scoring(self, scorer: Scorer | None, dataset: Dataset, step: int) -> _OfShare | None:
+        if scorer is None:
+            return None
+        reference, seed = self.references.get(dataset), (self.spec.options.seed, step)
+        return lambda share, logprobs, ids: scorer.summed_loss(
+            logprobs, samples_of(dataset, share, ids, reference, seed)
+        )
+
+    def _logged(self, scorer: Scorer | None) -> list[dict[str, tuple[float, int]]]:
+        """By the objective, on each rank."""
+        return together(self.mesh, scorer.sums if self._reports else dict) if scorer else []
+
+    def _batch(self, dataset: Dataset, rows: list[int]) -> Batch:
+        batch = dataset.batch(rows)
+        return unpaired(batch) if self.spec.row_parts > 1 else batch
+
+    def _run(
+        self, dataset: Dataset, rows: list[int], loss_scale: float, loss_of: _OfShare | None
+    ) -> list[MicroBatch]:
+        # Rows that are not packed are mostly padding. Only a pipeline needs them at full length.
+        trims = self.spec.dims.pp == 1 and (self.spec.paths.packing == "off" or not dataset.packs)
+        length = functools.partial(row_tokens, dataset) if trims and not dataset.packs else None
+        micro_batches = []
+        for share in self.spec.dims.split_rows(rows, self.rank, length):
+            batch, objective = (
+                self._batch(dataset, share),
+                loss_of and functools.partial(loss_of, share),
+            )
+            micro_batches.append(
+                MicroBatch(trimmed(batch) if trims else batch, self.device, objective)
+            )
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
 
@@ -155,8 +252,7 @@ class Trainer:
         layers, experts = self.spec.routed_layers, self.spec.sizes.experts
         totals = torch.zeros(2 + len(layers) * experts, dtype=torch.float64, device=self.device)
         loads = totals[2:].view(len(layers), experts)
-        # Ranks along tp hold the same numbers.
-        for batch in micro_batches if self.spec.dims.index(self.rank, "tp") == 0 else ():
+        for batch in micro_batches if self._reports else ():
             totals[0] += 0.0 if batch.loss is None else batch.loss
             if batch.expert_loads:
                 totals[1] += torch.stack([*batch.balance_losses.values()]).sum(dtype=totals.dtype)

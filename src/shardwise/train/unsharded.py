@@ -34,7 +34,7 @@ def _parameter_bytes(spec: TrainSpec) -> tuple[float, float, float]:
     dims, lora, itemsize = spec.dims, spec.lora, spec.compute_dtype.itemsize
     shards = weights = gradients = 0.0
     for name, shape in spec.shapes.items():
-        trained, frozen = (0, shape.numel()) if lora else (shape.numel(), 0)
+        trained, frozen = (0, shape.numel()) if name in spec.frozen else (shape.numel(), 0)
         if lora and name in lora.targets:
             trained = sum(map(math.prod, lora.factor_shapes(name, shape).values()))
         if within(name, spec.experts):

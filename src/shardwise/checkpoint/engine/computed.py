@@ -158,3 +158,19 @@ def rounding_share(merged: Iterable[Merged], dtype: torch.dtype | None) -> float
             error += float((exact.to(dtype or tensor.dtype).float() - exact).norm()) ** 2
             update += float(tensor.update(chunk).norm()) ** 2
     return math.sqrt(error / update) if update else 0.0
+
+
+class Patched(Leaf):
+    """In fp32: the base with `rows` rows, of which those at `indices` are `values`."""
+
+    def __init__(
+        self, base: LazyTensor, rows: int, indices: Sequence[int], values: torch.Tensor
+    ) -> None:
+        self.base, self.indices, self.values = with_rows(base, rows), torch.tensor(indices), values
+        self.shape, self.dtype = self.base.shape, torch.float32
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        self.base.load_into(box, out)
+        inside = (self.indices >= box.start[0]) & (self.indices < box.stop[0])
+        values = self.values[inside][:, *box.slices[1:]]
+        out[self.indices[inside] - box.start[0]] = values.to(out.dtype)

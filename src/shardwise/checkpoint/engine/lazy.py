@@ -78,6 +78,11 @@ class LazyTensor(ABC):
         self.load_into(box, out)
         return out
 
+    def rows(self, indices: Iterable[int]) -> torch.Tensor:
+        """A few of them, in fp32."""
+        picked = (self.narrow(0, index, 1) for index in indices)
+        return torch.cat([row.load(row.box, torch.float32) for row in picked])
+
     def load_into(self, box: Box, out: torch.Tensor) -> None:
         for leaf, inner, view in self.route(box, out):
             leaf.fill(inner, view)

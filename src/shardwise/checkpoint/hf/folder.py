@@ -57,7 +57,7 @@ def read(folder: Path) -> Model:
 def _read_weights(folder: Path) -> tuple[dict[str, LazyTensor], set[str]]:
     entry = next(name for name in _WEIGHTS if (folder / name).exists())
     if not entry.endswith(".json"):
-        return _read_file(folder / entry), {entry}
+        return read_file(folder / entry), {entry}
     index = Settings(read_json(Extent.of(folder / entry)), str(folder / entry))
     weight_map = index.section("weight_map")
     places = {name: inner_name(weight_map.text(name), index.label) for name in weight_map.values}
@@ -65,7 +65,7 @@ def _read_weights(folder: Path) -> tuple[dict[str, LazyTensor], set[str]]:
         raise index.refusal("weight_map", "a mapping from each tensor's name to its file")
     stored: dict[str, LazyTensor] = {}
     for file in sorted(set(places.values())):
-        for name, tensor in _read_file(folder / file).items():
+        for name, tensor in read_file(folder / file).items():
             if name in stored:
                 raise DamagedCheckpoint.because(f"{name} is in {file} and in another file too")
             stored[name] = tensor
@@ -74,7 +74,7 @@ def _read_weights(folder: Path) -> tuple[dict[str, LazyTensor], set[str]]:
     return stored, {entry, *places.values()}
 
 
-def _read_file(path: Path) -> dict[str, LazyTensor]:
+def read_file(path: Path) -> dict[str, LazyTensor]:
     if path.suffix == ".safetensors":
         return safetensors.read(Extent.of(path))
     return torch_save.Saved(Extent.of(path)).state_dict()

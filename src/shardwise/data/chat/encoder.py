@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
+import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardwise.data.chat.masks import Masker, Rendered
 from shardwise.data.chat.offsets import trained_tokens
@@ -21,7 +21,7 @@ from shardwise.data.records import BadRow
 from shardwise.data.report import Report
 from shardwise.data.rows.marks import MARK_KEYS
 from shardwise.data.rows.messages import REASONING_KEYS, is_blank
-from shardwise.data.samples import Chat, Span, Text
+from shardwise.data.samples import Chat, Document, Pair, Sample, Span, Text, Tokens
 from shardwise.errors import UsageError
 
 if TYPE_CHECKING:
@@ -34,11 +34,6 @@ _SPARE_TOKENS = 1000
 _USUAL_FIELDS = {"role", "content", "tool_calls", "tool_call_id", *REASONING_KEYS, *MARK_KEYS}
 
 
-class Document(NamedTuple):
-    ids: NDArray[np.int32]
-    trained: NDArray[np.bool_]  # never the first token, which nothing predicts
-
-
 class _Pending(NamedTuple):
     place: str
     text: str
@@ -46,6 +41,9 @@ class _Pending(NamedTuple):
     add_start: bool
     add_end: bool
     holes: Sequence[Span] = ()
+    tokens: Tokens | None = None  # in place of the text
+    key: int = 0
+    columns: bytes = b""
 
 
 class Encoder:
@@ -55,6 +53,7 @@ class Encoder:
         self, tokenizer: PreTrainedTokenizerBase, options: DataOptions, report: Report
     ) -> None:
         self._seq_len = options.seq_len
+        self._has_samples = False
         self._report = report
         self._backend = _backend_of(tokenizer)
         self._bos, self._eos = tokenizer.bos_token_id, tokenizer.eos_token_id
@@ -82,22 +81,41 @@ class Encoder:
     def is_full(self) -> bool:
         return self._pending_chars >= _BATCH_CHARS
 
-    def add(self, sample: Text | Chat, place: str) -> None:
-        """Raises BadRow, and then keeps nothing of the sample."""
-        if isinstance(sample, Chat):
+    def add(self, sample: Sample, place: str, columns: bytes = b"") -> None:
+        """Raises BadRow, and then keeps nothing of the sample. Its documents get `columns`."""
+        is_pair, first = isinstance(sample, Pair), len(self._pending)
+        if self._has_samples and is_pair != self._report.pairs:
+            raise BadRow("preference pairs and single examples cannot be trained on together.")
+        if isinstance(sample, Pair):
+            self._add_pair(sample, place)
+        elif isinstance(sample, Chat):
             self._add_chat(sample, place)
-        elif not sample.text.strip() and sample.opens and sample.closes:
-            self._report.count("empty", place)
-        elif len(sample.text) <= 2 * BLOCK or not (sample.opens and sample.closes):
-            self._add_text(sample, place)
+        elif isinstance(sample, Tokens):
+            self._pending.append(_Pending(place, "", None, True, True, tokens=sample))
+            self._pending_chars += len(sample.ids) + 50
         else:
-            _check_unicode(sample.text)
-            chunks = (sample.text[at : at + BLOCK] for at in range(0, len(sample.text), BLOCK))
-            for block in blocks(chunks):
-                self._add_text(block, place)
+            self._add_texts(sample, place)
+        self._has_samples, self._report.pairs = True, is_pair
+        # A long text's blocks can be held out one by one.
+        whole = None if isinstance(sample, Text) else _key(_content(sample))
+        self._pending[first:] = [
+            item._replace(key=whole or _key(item.text.encode()), columns=columns)
+            for item in self._pending[first:]
+        ]
 
     def documents(self) -> Iterator[Document]:
         """Those of the samples that were added since the last call."""
+        encoded = self._encoded()
+        for item, whole in encoded:
+            if self._report.pairs:
+                yield from self._cut([whole, next(encoded)[1]], item)
+            elif item.spans is None and whole.trained[1:].all():
+                yield from self._split(whole, item)
+            else:
+                yield from self._cut([whole], item)
+        self._report.added_ids = [id_ for id_ in self._added_ids if self._is_seen[id_]]
+
+    def _encoded(self) -> Iterator[tuple[_Pending, Document]]:
         pending, self._pending, self._pending_chars = self._pending, [], 0
         for batch in _batches(pending):
             texts = [item.text for item in batch if item.spans is None]
@@ -106,11 +124,21 @@ class Encoder:
             of_texts = iter(self._backend.encode_batch_fast(texts, add_special_tokens=False))
             of_chats = iter(self._backend.encode_batch(chats, add_special_tokens=False))
             for item in batch:
-                if item.spans is None:
-                    yield from self._split(self._document(item, next(of_texts)), item)
-                else:
-                    yield from self._cut(self._document(item, next(of_chats)), item)
-        self._report.added_ids = [id_ for id_ in self._added_ids if self._is_seen[id_]]
+                encoding = next(of_texts if item.spans is None else of_chats)
+                ids, trained = item.tokens or self._tokens(item, encoding)
+                self._is_seen[ids[ids < len(self._is_seen)]] = True
+                yield item, Document(ids, trained, item.key, item.columns)
+
+    def _add_texts(self, sample: Text, place: str) -> None:
+        if not sample.text.strip() and sample.opens and sample.closes:
+            self._report.count("empty", place)
+        elif len(sample.text) <= 2 * BLOCK or not (sample.opens and sample.closes):
+            self._add_text(sample, place)
+        else:
+            _check_unicode(sample.text)
+            chunks = (sample.text[at : at + BLOCK] for at in range(0, len(sample.text), BLOCK))
+            for block in blocks(chunks):
+                self._add_text(block, place)
 
     def _add_text(self, block: Text, place: str) -> None:
         # Only a long run of white space makes a block this large.
@@ -122,21 +150,57 @@ class Encoder:
             )
 
     def _add_chat(self, chat: Chat, place: str) -> None:
-        masker, has_loss = self._masker, bool(chat.trained or chat.stretches)
-        if has_loss and masker is None and not chat.is_pair:
-            raise UsageError(
-                f"{place} is a chat, but the model has no chat template. Give --chat-template a "
-                "Jinja file, or the name or folder of a model whose template to use."
-            )
-        chat = masker.template_for(chat).adapted(chat) if masker else chat
+        has_loss = bool(chat.trained or chat.stretches)
+        chat = self._adapted(chat, place)
         if not chat.stretches and all(is_blank(chat.messages[turn]) for turn in chat.trained):
             is_empty = has_loss or all(map(is_blank, chat.messages))
             self._report.count("empty" if is_empty else "nothing_to_learn", place)
             return
+        for event in self._queue_texts(chat, self._render(chat), place):
+            self._report.count(event, place)
+
+    def _add_pair(self, pair: Pair, place: str) -> None:
+        chats = [self._adapted(chat, place) for chat in pair]
+        sides = [self._render(chat) for chat in chats]
+        if any(len(texts) > 1 for texts in sides):
+            raise BadRow(
+                "the chat template would train an answer's replies apart, but a side of a pair "
+                "is one text. End the prompt before the last reply."
+            )
+        events = set()
+        for chat, (rendered,) in zip(chats, sides, strict=True):
+            # As in TRL, what the template prints after the last reply is scored too.
+            if chat.trained[-1] == len(chat.messages) - 1:
+                tail = max(rendered.spans)[0], len(rendered.text)
+                rendered = rendered._replace(spans=[*rendered.spans, tail])
+            events |= self._queue_texts(chat, [rendered], place)
+        for event in events:
+            self._report.count(event, place)
+
+    def _masker_for(self, chat: Chat) -> Masker | None:
+        return None if chat.is_bare else self._masker
+
+    def _adapted(self, chat: Chat, place: str) -> Chat:
+        if masker := self._masker_for(chat):
+            return masker.template_for(chat).adapted(chat)
+        if (chat.trained or chat.stretches) and not chat.may_be_bare:
+            raise UsageError(
+                f"{place} is a chat, but the model has no chat template. Give --chat-template a "
+                "Jinja file, or the name or folder of a model whose template to use."
+            )
+        return chat
+
+    def _render(self, chat: Chat) -> list[Rendered]:
+        masker = self._masker_for(chat)
         texts = masker.render(chat) if masker else [_joined(chat)]
-        closers = masker.template_for(chat).end_of_turn if masker else []
         for rendered in texts:
             _check_unicode(rendered.text)
+        return texts
+
+    def _queue_texts(self, chat: Chat, texts: list[Rendered], place: str) -> set[str]:
+        """Returns the events to report."""
+        masker = self._masker_for(chat)
+        closers = masker.template_for(chat).end_of_turn if masker else []
         for rendered in texts:
             self._queue_chat(rendered, place, is_bare=masker is None)
         is_plain = closers and not self._stops.add_end_of_turn(closers[0])
@@ -148,12 +212,11 @@ class Encoder:
             "no_prompt": all(map(is_blank, chat.messages[: min(chat.trained, default=None)])),
             "special_text": any(self._special_text.search(m["content"]) for m in chat.messages),
         }
-        for event in {*filter(events.get, events), *(x for each in texts for x in each.events)}:
-            self._report.count(event, place)
         for rendered in texts if any("tool_calls" in each for each in chat.messages) else ():
             self._stops.add_ends_of_calls(rendered, closers)
-        if self._template:
+        if masker and self._template:
             self._note_template(self._template, chat)
+        return {*filter(events.get, events), *(x for each in texts for x in each.events)}
 
     def _note_template(self, template: Template, chat: Chat) -> None:
         # A label is a mark only if it is true or false.
@@ -197,7 +260,7 @@ class Encoder:
         # A short sample costs more memory than its characters do.
         self._pending_chars += len(item.text) + 50
 
-    def _document(self, item: _Pending, encoding: Any) -> Document:
+    def _tokens(self, item: _Pending, encoding: Any) -> Tokens:
         ids: list[int] = encoding.ids
         has_start = ids[: len(self._start_ids)] == self._start_ids
         start = self._start_ids if item.add_start and not has_start else []
@@ -205,7 +268,6 @@ class Encoder:
         has_end = ending is not None or self._eos in (None, *ids[-1:])
         end = [self._eos] if item.add_end and not has_end else []
         document = np.array(start + ids + end, dtype=np.int32)
-        self._is_seen[document] = True
         if item.add_end:
             self._stops.add(self._eos if ending is None else ending)
         trained = np.ones(len(document), dtype=np.bool_)
@@ -214,13 +276,13 @@ class Encoder:
             trained[: len(start)], trained[len(start) : len(start) + len(ids)] = False, own
         # The template printed a BOS, and the sample began with one too.
         doubled = int(len(document) > 2 and document[0] == document[1] == self._bos)
-        return Document(document[doubled:], trained[doubled:])
+        return Tokens(document[doubled:], trained[doubled:])
 
     def _split(self, whole: Document, item: _Pending) -> Iterator[Document]:
         size = len(whole.ids)
         if item.add_start and (size > self._seq_len or not item.add_end):
             self._report.count("split", item.place)
-        if size == 1 and item.add_start and item.add_end:
+        if size <= 1 and item.add_start and item.add_end:
             self._report.count("nothing_to_learn", item.place)
         starts = list(range(0, size, self._seq_len))
         # A last piece of one token would have nothing to learn.
@@ -229,18 +291,35 @@ class Encoder:
         for start, stop in zip(starts, [*starts[1:], size], strict=False):
             if stop - start > 1:
                 whole.trained[start] = False
-                yield Document(whole.ids[start:stop], whole.trained[start:stop])
+                key = _key(f"{whole.key} {start}".encode())
+                yield Document(whole.ids[start:stop], whole.trained[start:stop], key, whole.columns)
 
-    def _cut(self, whole: Document, item: _Pending) -> Iterator[Document]:
-        whole.trained[:1] = False
-        kept = Document(whole.ids[: self._seq_len], whole.trained[: self._seq_len])
-        if len(whole.ids) > self._seq_len:
+    def _cut(self, wholes: list[Document], item: _Pending) -> Iterator[Document]:
+        """One sample's documents, of which all are kept or none."""
+        size = self._seq_len
+        for whole in wholes:
+            whole.trained[:1] = False
+        kept = [x._replace(ids=x.ids[:size], trained=x.trained[:size]) for x in wholes]
+        if lost := sum(max(len(whole.ids) - size, 0) for whole in wholes):
             self._report.count("cut", item.place)
-            self._report.cut_tokens += len(whole.ids) - self._seq_len
-        if kept.trained.any():
-            yield kept
-        else:
+            self._report.cut_tokens += lost
+        if not all(each.trained.any() for each in kept):
             self._report.count("nothing_to_learn", item.place)
+            return
+        if len(kept) == 2 and np.array_equal(kept[0].ids, kept[1].ids):
+            self._report.count("equal_sides", item.place)
+        yield from kept
+
+
+def _content(sample: Chat | Pair | Tokens) -> bytes:
+    if isinstance(sample, Tokens):
+        return sample.ids.tobytes()
+    return ascii([x.messages for x in (sample if isinstance(sample, Pair) else [sample])]).encode()
+
+
+def _key(content: bytes) -> int:
+    """It decides what a run holds out, so it must never change."""
+    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def _backend_of(tokenizer: PreTrainedTokenizerBase) -> Any:

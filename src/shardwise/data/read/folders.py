@@ -11,7 +11,7 @@ from shardwise.errors import UsageError, did_you_mean
 from shardwise.paths import expanded
 
 _NOT_DATA = r"(?i)(readme|licen[cs]e|dataset_infos?)(\.\w+)?|(state|dataset_dict)\.json|~\$.*"
-_ARROW_HINT = " Export what save_to_disk wrote with the dataset's to_parquet or to_json."
+_ARROW_HINT = " Of what save_to_disk wrote, name the folder that it was given."
 _SPLIT = re.compile(
     r"(?:(train(?:ing)?)|test(?:ing)?|val(?:id(?:ation)?)?|dev|eval(?:uation)?|h[eo]ldout)(?:set)?"
 )
@@ -41,6 +41,16 @@ def find_files(
     return files, left
 
 
+def is_saved_dataset(path: Path) -> bool:
+    """Whether `save_to_disk` wrote it. Data files that were put there too come first."""
+    is_marked = any((path / name).is_file() for name in ("state.json", "dataset_dict.json"))
+    return is_marked and not any(_is_data(file.name, None) for file in _visible_files(path, {}))
+
+
+def _is_data(name: str, file_type: str | None) -> bool:
+    return bool(file_type or type_by_name(name)) and not re.fullmatch(_NOT_DATA, name)
+
+
 def _in_folder(
     folder: Path, options: DataOptions, left: dict[Path, str], is_held_out: bool
 ) -> dict[Path, str]:
@@ -51,9 +61,7 @@ def _in_folder(
         raise UsageError(f"{folder} does not exist.{did_you_mean(str(folder), beside)}")
     names = {}
     for file in _visible_files(folder, {}):
-        if (options.file_type or type_by_name(file.name)) and not re.fullmatch(
-            _NOT_DATA, file.name
-        ):
+        if _is_data(file.name, options.file_type):
             names[file] = file.relative_to(folder).as_posix()
         else:
             left[file] = ""

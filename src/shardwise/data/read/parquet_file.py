@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from shardwise.data.columns import known_names
+from shardwise.data.columns import is_needed
 from shardwise.data.options import DataOptions
-from shardwise.data.records import Record, Unusable, fold, too_large, without_nulls
+from shardwise.data.records import Record, Unusable, too_large, without_nulls
 from shardwise.errors import UsageError
 
 _BATCH_ROWS = 16  # Each may be as large as a record can be.
@@ -21,9 +21,9 @@ def read_parquet(path: Path, file: BinaryIO, options: DataOptions) -> Iterator[R
         table = parquet.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False)
     except ArrowInvalid as error:
         raise UsageError(f"{path} is not a whole Parquet file: {error}") from None
-    known, limit, number = known_names(options), options.max_record_chars, 0
+    limit, number = options.max_record_chars, 0
     names = table.schema_arrow.names
-    wanted = tuple(f"{name}." for name in names if fold(name) in known)
+    wanted = tuple(f"{name}." for name in names if is_needed(name, options))
     # Python has no nanoseconds, and only a tool's arguments could put a time in a sample.
     leaves = [
         leaf.path
@@ -32,7 +32,7 @@ def read_parquet(path: Path, file: BinaryIO, options: DataOptions) -> Iterator[R
         if "nanoseconds" not in str(leaf.logical_type) or "arguments" in leaf.path
     ]
     unread = {
-        name: None if fold(name) in known else Unusable(f"the column {name!r} was not read")
+        name: None if is_needed(name, options) else Unusable(f"the column {name!r} was not read")
         for name in names
     }
     for batch in table.iter_batches(_BATCH_ROWS, columns=leaves, use_threads=False):

@@ -3,6 +3,7 @@
 from typing import Any
 
 from shardwise.data import columns
+from shardwise.data.options import DataOptions
 from shardwise.data.records import BadRow, brief
 from shardwise.data.rows.values import as_list, as_number, fold_keys, is_absent
 from shardwise.data.samples import Span
@@ -59,15 +60,17 @@ def detailed_spans(message: dict[str, Any], field: str, size: int, what: str) ->
     return list(zip(edges[::2], edges[1::2], strict=True))
 
 
-def is_example(row: dict[str, Any], found: columns.Columns, is_named_text: bool) -> bool:
+def is_example(row: dict[str, Any], found: columns.Columns, options: DataOptions) -> bool:
     """False if the row says that it is not to be followed. Refuses what it cannot obey."""
-    is_chat = found.shape != "text"
+    is_chat, is_named_text = found.shape not in ("text", columns.TOKEN_IDS), options.text_column
     # Whoever names one side of a pair as a column has chosen it.
     has_chosen = is_named_text or any(name in columns.PREFERENCES for name in found.used.values())
     for name in found.telling:
         value = row[name]
         if is_absent(value) or value in ([], {}, "[]"):
             continue
+        if options.objective == "own" and name in (*columns.VERDICTS, *columns.WEIGHTS):
+            continue  # The objective gets it, and decides what it means.
         number = as_number(value)
         if name == "label" and (not is_chat or _is_the_answer(value, row, found)):
             continue  # It is the row's class.
@@ -82,7 +85,7 @@ def is_example(row: dict[str, Any], found: columns.Columns, is_named_text: bool)
                 return False
             raise _refusal(name, f"is {brief(value)}, but a row's weight must be 0 or 1")
         elif name in columns.PREFERENCES and not has_chosen and not _is_chosen(row, found):
-            raise _refusal(name, "makes this a preference pair, not one example to follow")
+            raise _refusal(name, "makes this a preference pair, which --objective dpo takes")
         elif name in columns.MEDIA and not is_named_text:
             raise _refusal(name, "holds media, but only text can be trained on")
         elif name in columns.MASKS:

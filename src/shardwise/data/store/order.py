@@ -13,8 +13,13 @@ def rows_for_step(num_rows: int, *, seed: int, step: int, batch: int) -> list[in
     """
     if min(num_rows, step, batch) < 1:
         raise ValueError(f"{num_rows=}, {step=} and {batch=} must all be at least 1")
-    places = (divmod(place, num_rows) for place in range((step - 1) * batch, step * batch))
-    return [_permute(index, num_rows, f"{seed} {epoch}") for epoch, index in places]
+    return [row_at(place, num_rows, seed) for place in range((step - 1) * batch, step * batch)]
+
+
+def row_at(place: int, num_rows: int, seed: int | str) -> int:
+    """Of the endless sequence of shuffled epochs."""
+    epoch, index = divmod(place, num_rows)
+    return _permute(index, num_rows, f"{seed} {epoch}")
 
 
 def _permute(index: int, size: int, key: str) -> int:

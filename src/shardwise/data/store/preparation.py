@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import json
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -13,16 +14,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from shardwise.console import byte_progress, remark
-from shardwise.data.chat.encoder import Document, Encoder
+from shardwise.data.chat.encoder import Encoder
 from shardwise.data.columns import Columns
 from shardwise.data.options import DataOptions
-from shardwise.data.read.files import file_type, read_records
 from shardwise.data.read.folders import find_files
-from shardwise.data.read.textfile import open_binary
+from shardwise.data.read.sources import File, Named, Source, hash_file, names_dataset, open_rows
 from shardwise.data.records import BadRow, Record, fold
 from shardwise.data.report import Report
-from shardwise.data.rows.shapes import read_sample
-from shardwise.data.samples import Text
+from shardwise.data.rows.shapes import other_fields, read_sample
+from shardwise.data.samples import Document, Text
 from shardwise.data.store.cache import default_cache_dir, load_or_build
 from shardwise.data.store.dataset import Dataset, write_dataset
 from shardwise.errors import UsageError
@@ -30,50 +30,63 @@ from shardwise.errors import UsageError
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
-Paths = str | Path | Sequence[str | Path]
+Given = str | Path | Named
+"""A file, a folder, a name for the `datasets` library, or rows that are in memory."""
 
 
 def prepare(
-    paths: Paths,
+    data: Given | Sequence[Given],
     tokenizer: PreTrainedTokenizerBase,
     options: DataOptions,
     *,
     cache_dir: str | Path | None = None,
     is_held_out: bool = False,
-    held_out: Dataset | None = None,
+    held_out: Sequence[Dataset] = (),
 ) -> Dataset:
-    """The files and folders as rows of tokens, from the cache if they were tokenized before.
+    """The data as rows of tokens, from the cache if it was tokenized before.
 
-    Of a folder with several splits, `is_held_out` takes the test and validation files, and
-    otherwise the rest. No folder gives a file that `held_out` was read from.
+    Of data with several splits, `is_held_out` takes the test and validation ones, and otherwise
+    the rest. No folder gives a file that one of `held_out` was read from.
     """
-    given = [Path(path) for path in ([paths] if isinstance(paths, str | Path) else paths)]
-    taken = set(map(realpath, held_out.report.files if held_out else ()))
-    files, left = find_files(given, options, is_held_out, taken)
-    job = _Job(files, tokenizer, options, is_held_out)
+    given = [data] if isinstance(data, Given) else data
+    taken = {realpath(name) for each in held_out for name in each.report.files}
+    sources, left = list[Source](), dict[Path, str]()
+    for are_files, run in itertools.groupby(given, key=_is_files) if given else [(True, given)]:
+        if are_files:
+            files, others = find_files([Path(str(x)) for x in run], options, is_held_out, taken)
+            sources += [File(path, options) for path in files]
+            left |= others
+        else:
+            named = (x if isinstance(x, Named) else Named(x, str(x)) for x in run)
+            sources += [open_rows(x.rows, x.label, options, is_held_out) for x in named]
+    job = _Job(sources, tokenizer, options, is_held_out)
     folder = Path(cache_dir or default_cache_dir()).absolute() / job.key()
     dataset = load_or_build(folder, job.build)
     dataset.report.passed_over = sorted(map(str, left))
     for why in dict.fromkeys(filter(None, left.values())):
         dataset.report.remark(f"files left out, {why}", [x for x in left if left[x] == why])
-    both = [file for file in files if realpath(file) in taken]
+    both = [source.label for source in sources if realpath(source.label) in taken]
     dataset.report.remark("files both trained on and held out", both)
     return dataset
+
+
+def _is_files(given: Given) -> bool:
+    return not (isinstance(given, Named) or names_dataset(given))
 
 
 class _Job:
     def __init__(
         self,
-        files: list[Path],
+        sources: list[Source],
         tokenizer: PreTrainedTokenizerBase,
         options: DataOptions,
         is_held_out: bool,
     ) -> None:
-        self._files, self._options, self._is_held_out = files, options, is_held_out
-        self._types = {path: file_type(path, options) for path in files}
+        self._sources, self._options, self._is_held_out = sources, options, is_held_out
         self._check_first_records()
-        self._stamps = self._stamp_files()
-        self._report = Report(options.seq_len, {str(p): kind for p, kind in self._types.items()})
+        self._stamps = [source.stamp() for source in sources]
+        kinds = {source.label: source.kind for source in sources}
+        self._report = Report(options.seq_len, options.pack, files=kinds)
         self._encoder = Encoder(tokenizer, options, self._report)
         self._used_columns: set[str] = set()
         self._absent = {fold(name) for name in options.ignore_column}
@@ -82,46 +95,46 @@ class _Job:
         """A hash of all that the tokens and the report depend on, this package's code included."""
         code = sorted(Path(__file__).parents[1].rglob("*.py"))
         parts = [
-            [(str(path), _hash_file(path)) for path in self._files],
+            [(source.label, source.digest()) for source in self._sources],
             # The encoder's identity holds the date, if the template prints it.
             asdict(self._options) | {"date": None, "is_held_out": self._is_held_out},
             self._encoder.identity(),
-            [version("transformers"), version("tokenizers"), *map(_hash_file, code)],
+            [version("transformers"), version("tokenizers"), *map(hash_file, code)],
         ]
         return hashlib.sha256(json.dumps(parts).encode()).hexdigest()[:32]
 
     def build(self, folder: Path) -> None:
         started = time.monotonic()
         with byte_progress("Tokenizing") as progress:
-            write_dataset(folder, self._documents(progress), self._options, self._report)
+            write_dataset(folder, self._documents(progress), self._report)
         self._check_result()
         remark(f"Tokenized {self._report.samples:,} samples in {time.monotonic() - started:.1f} s")
 
     def _check_first_records(self) -> None:
         """A wrong file is refused at once, not after hashing it and tokenizing those before it."""
-        for path, kind in self._types.items():
-            for record, _ in read_records(path, kind, self._options):
+        for source in self._sources:
+            for record, _ in source.records():
                 try:
                     read_sample(record.value, self._options)
                 except BadRow as fault:
-                    self._refuse_unless_skipping(f"{path}, {record.place}: {fault}")
+                    self._refuse_unless_skipping(f"{source.label}, {record.place}: {fault}")
                 break
 
     def _documents(self, progress: Callable[[int, int], None]) -> Iterator[Document]:
-        done, total = 0, sum(size for size, _ in self._stamps)
-        for path, (size, _) in zip(self._files, self._stamps, strict=True):
-            for record, read in read_records(path, self._types[path], self._options):
-                self._add(path, record)
+        done, total = 0, sum(source.size for source in self._sources)
+        for source in self._sources:
+            for record, read in source.records():
+                self._add(source.label, record)
                 if self._encoder.is_full:
                     yield from self._encoder.documents()
                     progress(done + read, total)
-            done += size
+            done += source.size
         yield from self._encoder.documents()
         if not self._is_held_out:
             self._check_options_were_used()
 
-    def _add(self, path: Path, record: Record) -> None:
-        place = f"{path}, {record.place}"
+    def _add(self, label: str, record: Record) -> None:
+        place = f"{label}, {record.place}"
         is_new = not isinstance(record.value, Text) or record.value.opens
         self._report.samples += is_new
         try:
@@ -129,7 +142,7 @@ class _Job:
             if sample is None:
                 self._report.count("not_example", place)
             else:
-                self._encoder.add(sample, place)
+                self._encoder.add(sample, place, other_fields(record.value, columns, self._options))
         except BadRow as fault:
             self._refuse_unless_skipping(f"{place}: {fault}")
             self._report.count("skipped", f"{place}: {fault}")
@@ -147,12 +160,12 @@ class _Job:
         shapes = self._report.shapes
         shapes[columns.shape] = shapes.get(columns.shape, 0) + 1
         self._used_columns.update(columns.used.values())
-        self._report.note_unused(columns.unused)
+        self._report.note_unused(() if self._options.objective == "own" else columns.unused)
         self._absent.difference_update(columns.unused)
 
     def _check_result(self) -> None:
         report = self._report
-        if self._stamp_files() != self._stamps:
+        if [source.stamp() for source in self._sources] != self._stamps:
             raise UsageError("The data changed while it was being read. Run again.")
         if not report.documents:
             reasons = report.notes() or ["There are no samples."]
@@ -166,7 +179,7 @@ class _Job:
         options, report = self._options, self._report
         if not report.shapes:
             return
-        has_plain_text = "text" in self._types.values()
+        has_plain_text = "text" in report.files.values()
         used = self._used_columns | ({"text"} if has_plain_text else set())
         for part, name in options.named_columns.items():
             if fold(name) not in used:
@@ -181,11 +194,3 @@ class _Job:
             report.remarks.append("--text-unit has no effect: no file is plain text")
         if options.template_option and not self._encoder.has_rendered:
             report.remarks.append("--template-option has no effect: no row met a chat template")
-
-    def _stamp_files(self) -> list[tuple[int, int]]:
-        return [(stat.st_size, stat.st_mtime_ns) for stat in map(Path.stat, self._files)]
-
-
-def _hash_file(path: Path) -> str:
-    with open_binary(path) as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()  # type: ignore[call-overload]

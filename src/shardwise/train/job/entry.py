@@ -1,19 +1,24 @@
-"""A run from its options to its exit status, on our own processes or on torchrun's."""
+"""A run from its options to its result, on our own processes or on torchrun's."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import os
 import tempfile
 import time
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import NoReturn
+from typing import TypeVar, cast
 
+import torch
 import torch.distributed as dist
 
 from shardwise.console import say, warn
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
 from shardwise.tensor.comm.together import on_first_rank, together
+from shardwise.train.faults import RunFailed
 from shardwise.train.job.export.results import (
     adopt_earlier_results,
     draw_picture,
@@ -21,83 +26,140 @@ from shardwise.train.job.export.results import (
     is_exported,
     needs_own_base,
 )
-from shardwise.train.job.launch import describe_failure, join_group, launch
-from shardwise.train.job.loop import Ending, Outcome, train_rank
+from shardwise.train.job.inputs.datasets import InMemory
+from shardwise.train.job.launch import Served, describe_failure, join_group, launch
+from shardwise.train.job.loop import evaluate_rank, train_rank
+from shardwise.train.job.metrics import read_metrics
+from shardwise.train.job.report.reporter import Callback, Reporter
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import check_unchanged, newest_state
+from shardwise.train.job.saving import best_checkpoint, newest_state
+from shardwise.train.job.settings import check_unchanged
 from shardwise.train.job.setup import prepare_run
-from shardwise.train.job.stopping import RUN_AGAIN, handling_stop_signals
-from shardwise.train.job.summary import summarize
+from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
+from shardwise.train.job.summary import remark_on_validation, summarize
 from shardwise.train.options import TrainOptions
+from shardwise.train.result import TrainResult
+from shardwise.train.trainer import Record
+
+T = TypeVar("T")
+
+# How each is told, and how to go on.
+_STOPS = {
+    Ending.STOP_AT: ("as --stop-at asks", "without --stop-at"),
+    Ending.TIME_LIMIT: ("at the time limit", "again"),
+    Ending.CALLBACK: ("as a callback asks", "again"),
+    Ending.SIGNAL: ("on a signal", "again"),
+    Ending.CALLBACK_RAISED: ("because a callback raised", "again"),
+}
+_EXPORTED = (Ending.FINISHED, Ending.CALLBACK)
 
 
-def train(options: TrainOptions, data_options: DataOptions) -> int:
-    """Trains or resumes, and returns the exit status. Raises UsageError or RunFailed."""
+def train(
+    options: TrainOptions,
+    data_options: DataOptions,
+    in_memory: InMemory | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> TrainResult:
+    """Trains or resumes. Raises UsageError, RunFailed, or KeyboardInterrupt after a signal."""
     started = time.time()
     try:
-        with handling_stop_signals(_abandon):
-            run = prepare_run(options, data_options, _torchrun_world_size())
-            if _torchrun_world_size():
-                return _join_torchrun(run, started)
-            return _start_processes(run, started)
+        with _in_users_process(), contextlib.ExitStack() as held:
+            run = prepare_run(options, data_options, _launched_world_size(), in_memory)
+            ranks, reporter = _Ranks(run), Reporter(run, callbacks)
+
+            def begin() -> bool:
+                held.enter_context(run.folder.locked())
+                return _begin(run)
+
+            outcome = Outcome(run.steps, Ending.FINISHED)
+            if ranks.once(begin):
+                with reporter:
+                    outcome = ranks.each(functools.partial(train_rank, run, started), reporter)
+                ranks.once(lambda: _conclude(run, outcome))
+            result = ranks.once(lambda: _result(run, outcome))
     except KeyboardInterrupt:
         say("Stopped. Run the same command again to go on from the last checkpoint.")
-        return RUN_AGAIN
+        raise
+    if reporter.error:
+        raise reporter.error
+    if outcome.ending == Ending.CALLBACK_RAISED:
+        raise RunFailed("A callback raised on rank 0. The step was saved.")
+    if outcome.ending == Ending.SIGNAL:
+        raise KeyboardInterrupt
+    return result
 
 
-def _abandon(_signal: int) -> NoReturn:
-    """Outside the loop there is nothing to save: every write is whole or absent."""
-    raise KeyboardInterrupt
+def evaluate(options: TrainOptions, data_options: DataOptions, in_memory: InMemory) -> Record:
+    with _in_users_process():
+        run = prepare_run(options, data_options, _launched_world_size(), in_memory)
+        ranks = _Ranks(run)
+        ranks.once(lambda: remark_on_validation(run))
+        with Reporter(run) as reporter:
+            return ranks.each(functools.partial(evaluate_rank, run), reporter)
 
 
-def _torchrun_world_size() -> int | None:
+class _Ranks:
+    """The run's processes: those that we start, or those of which this is one."""
+
+    def __init__(self, run: Run) -> None:
+        self._run, self._mesh = run, run.spec.dims.mesh
+        self._is_one_of_them = _launched_world_size() is not None
+        if not self._is_one_of_them:
+            return
+        # The group stays, for the script's next run: torchrun's store cannot serve a second one.
+        if not dist.is_initialized():
+            join_group(run.device_type, int(os.environ.get("LOCAL_RANK", 0)), run.options.timeout)
+            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        with self._describing_failures():
+            _check_ranks_agree(run)
+
+    def once(self, work: Callable[[], T]) -> T:
+        with self._describing_failures():
+            return on_first_rank(self._mesh, work) if self._is_one_of_them else work()
+
+    def each(self, work: Callable[[Reporter], T], reporter: Reporter) -> T:
+        if self._is_one_of_them:
+            with self._describing_failures():
+                return work(reporter)
+        run, size = self._run, self._mesh.size
+        work_alone = functools.partial(work, reporter if size == 1 else cast(Reporter, Served()))
+        how = {"device_type": run.device_type, "timeout": run.options.timeout, "served": reporter}
+        return launch(work_alone, size, **how)  # type: ignore[arg-type]
+
+    @contextlib.contextmanager
+    def _describing_failures(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if not self._is_one_of_them:
+                raise
+            raise describe_failure(error, dist.get_rank(), self._run.options.timeout) from None
+
+
+@contextlib.contextmanager
+def _in_users_process() -> Iterator[None]:
+    """A notebook may have turned gradients off, and wants its GPU's memory back afterwards."""
+    try:
+        with handling_stop_signals(abandon), torch.inference_mode(False), torch.enable_grad():
+            yield
+    finally:
+        if torch.cuda.is_initialized():
+            gc.collect()
+            torch.cuda.empty_cache()
+
+
+def _launched_world_size() -> int | None:
+    """Of torchrun, or of a group that the user has started."""
+    if dist.is_initialized():
+        return dist.get_world_size()
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     return int(os.environ["WORLD_SIZE"]) if is_launched else None
-
-
-def _start_processes(run: Run, started: float) -> int:
-    with run.folder.locked():
-        if not _begin(run):
-            return 0
-        outcome = launch(
-            functools.partial(train_rank, run, started),
-            run.spec.dims.mesh.size,
-            device_type=run.device_type,
-            timeout=run.options.timeout,
-        )
-        _conclude(run, outcome)
-    return _exit_status(outcome)
-
-
-def _join_torchrun(run: Run, started: float) -> int:
-    mesh, rank = run.spec.dims.mesh, int(os.environ["RANK"])
-    join_group(run.device_type, int(os.environ.get("LOCAL_RANK", 0)), run.options.timeout)
-    with contextlib.ExitStack() as held:
-
-        def begin() -> bool:
-            held.enter_context(run.folder.locked())
-            return _begin(run)
-
-        try:
-            _check_ranks_agree(run)
-            if not on_first_rank(mesh, begin):
-                return 0
-            outcome = train_rank(run, started)
-            if outcome.ending != Ending.FINISHED:
-                # Torchrun answers the first non-zero exit by ending every other rank.
-                on_first_rank(mesh, lambda: _conclude(run, outcome))
-        except Exception as error:
-            raise describe_failure(error, rank, run.options.timeout) from None
-        dist.destroy_process_group()
-        if rank == 0 and outcome.ending == Ending.FINISHED:
-            _conclude(run, outcome)
-    return _exit_status(outcome)
 
 
 def _check_ranks_agree(run: Run) -> None:
     first, *others = together(run.spec.dims.mesh, run.settings)
     for rank, settings in enumerate(others, 1):
-        if different := [name for name in first if settings[name] != first[name]]:
+        if different := [name for name in first if settings.get(name) != first[name]]:
             raise UsageError(
                 f"Ranks 0 and {rank} differ in {', '.join(different)}. Give every machine the same "
                 "command and files, and --date if their clocks differ."
@@ -110,15 +172,22 @@ def _begin(run: Run) -> bool:
     changes = check_unchanged(run, state) if state else []
     folder.check_own()
     adopt_earlier_results(folder)
-    if state and state["step"] == run.steps and is_exported(run):
-        say(f"This run is finished: its {run.steps} steps are done, and {folder.model} holds it.")
+    if state and state["step"] == run.steps and is_exported(run, _exported_step(run, run.steps)):
+        path = folder.model if run.options.merge else folder.adapter
+        say(f"This run is finished: its {run.steps} steps are done, and {path} holds it.")
         return False
-    frozen = run.source.weights if run.spec.lora else None
+    adapter = run.source.changes.adapter
+    needed = {
+        "--model": adapter.folder if adapter else run.source.weights if run.spec.frozen else None,
+        "The adapter's base": run.source.weights if adapter else None,
+        "The reference": run.reference and run.reference.weights,
+    }
     for path in (folder.model, folder.adapter, *[folder.base] * needs_own_base(run)):
-        if frozen and frozen.is_relative_to(path.resolve()):
-            raise UsageError(
-                f"--model lies in {path}, where this run exports to. Choose another --out."
-            )
+        for what, place in needed.items():
+            if place and place.resolve().is_relative_to(path.resolve()):
+                raise UsageError(
+                    f"{what} lies in {path}, where this run exports to. Choose another --out."
+                )
         if path.exists() and not folder.saved_steps():
             raise UsageError(
                 f"{path} exists, and {folder.root} has no checkpoint to go on from, so this run "
@@ -131,21 +200,33 @@ def _begin(run: Run) -> bool:
     return True
 
 
+def _exported_step(run: Run, last: int) -> int:
+    best = best_checkpoint(run)
+    return best[1] if best else last
+
+
 def _conclude(run: Run, outcome: Outcome) -> None:
     # Python remembers its folder for temporary files, which may have been cleaned away by now.
     if not Path(tempfile.gettempdir()).is_dir():
         tempfile.tempdir = None
     draw_picture(run.folder)
-    if outcome.ending == Ending.FINISHED:
-        export(run)
-        return
-    cause, again = {
-        Ending.STOP_AT: ("as --stop-at asks", "without --stop-at"),
-        Ending.TIME_LIMIT: ("at the time limit", "again"),
-        Ending.SIGNAL: ("on a signal", "again"),
-    }[outcome.ending]
-    say(f"Saved step {outcome.step} of {run.steps} and stopped {cause}. Run it {again} to go on.")
+    if outcome.ending in _STOPS:
+        cause, again = _STOPS[outcome.ending]
+        saved = f"Saved step {outcome.step} of {run.steps}" if outcome.step else "Took no step yet"
+        say(f"{saved} and stopped {cause}. Run it {again} to go on.")
+    if outcome.ending in _EXPORTED:
+        if best := best_checkpoint(run):
+            say(f"Step {best[1]} has the lowest validation loss, {best[0]:.4f}, and is exported.")
+        export(run, _exported_step(run, outcome.step), outcome.step)
 
 
-def _exit_status(outcome: Outcome) -> int:
-    return 0 if outcome.ending in (Ending.FINISHED, Ending.STOP_AT) else RUN_AGAIN
+def _result(run: Run, outcome: Outcome) -> TrainResult:
+    folder, is_exported, best = run.folder, outcome.ending in _EXPORTED, best_checkpoint(run)
+    return TrainResult(
+        metrics=[each for each in read_metrics(folder.metrics) if each["step"] <= outcome.step],
+        model=folder.model if is_exported and run.options.merge else None,
+        adapter=folder.adapter if is_exported and run.spec.lora else None,
+        step=outcome.step,
+        best_step=best[1] if best else None,
+        stopped=None if outcome.ending == Ending.FINISHED else outcome.ending.name.lower(),
+    )

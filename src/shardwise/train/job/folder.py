@@ -30,6 +30,8 @@ class RunFolder:
         self.trial = self.checkpoints / _INCOMPLETE.format("step-trial")
         self.picture = root / "training.png"
         self.events = root / "tensorboard"
+        self.reference = root / "reference"
+        self.tracked = root / ".trackers.json"
         self.finished = root / "finished.json"
 
     def checkpoint(self, step: int) -> Path:
@@ -40,8 +42,8 @@ class RunFolder:
         names = (_STEP.fullmatch(path.name) for path in self.checkpoints.glob("step-*"))
         return sorted((int(name[1]) for name in names if name), reverse=True)
 
-    def prune(self, keep: int) -> None:
-        for path in map(self.checkpoint, self.saved_steps()[keep:]):
+    def prune(self, keep: int, spared: int | None = None) -> None:
+        for path in map(self.checkpoint, {*self.saved_steps()[keep:]} - {spared or 0}):
             _keep_others_files(path)
             path.rename(path.with_name(_INCOMPLETE.format(path.name)))
         self.remove_incomplete()
@@ -66,7 +68,7 @@ class RunFolder:
 
     def has_finished(self, export: dict[str, Any]) -> bool:
         try:
-            return self.model.is_dir() and json.loads(self.finished.read_bytes()) == export
+            return json.loads(self.finished.read_bytes()) == export
         except (OSError, ValueError):
             return False
 
@@ -109,7 +111,9 @@ class RunFolder:
 def _is_own_record(path: Path) -> bool:
     """A crash may leave it empty."""
     text = path.read_bytes().strip(b"\0")
-    return not text or bool(re.fullmatch(rb'\{"step": \d+, "export_dtype": "\w+"\}\s*', text))
+    return not text or bool(
+        re.fullmatch(rb'\{"step": \d+, "export_dtype": "\w+"(, "merged": false)?\}\s*', text)
+    )
 
 
 def _keep_others_files(checkpoint: Path) -> None:

@@ -8,13 +8,16 @@ the first cause told apart from the broken connections that follow it.
 import contextlib
 import datetime
 import multiprocessing
+import operator
 import os
+import pickle
 import signal
 import sys
 import tempfile
 import threading
 import time
 import traceback
+import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing import forkserver, resource_tracker
@@ -48,6 +51,7 @@ PRELOADED = [
 # A killed rank's exit is seen a moment after its peers report their broken connections.
 _SETTLE_SECONDS = 0.5
 _MOST_PROCESSES = 64
+_to_launcher: Connection
 
 
 @dataclass(frozen=True)
@@ -55,7 +59,7 @@ class _Report:
     rank: int
     time: float
     result: Any = None
-    error: Exception | None = None
+    error: BaseException | None = None
 
 
 @dataclass
@@ -98,11 +102,32 @@ def warm_up() -> None:
     # A signal sent to the whole process group must reach only processes that can save. Helpers
     # inherit the mask, and workers lift it once their handlers are in place.
     for helper in (resource_tracker, forkserver):
-        with _stop_signals_blocked():
+        with _stop_signals_blocked(), _main_hidden():
             helper.ensure_running()
 
 
-def launch(function: Callable[[], T], world_size: int, *, device_type: str, timeout: float) -> T:
+class Served:
+    """In a worker, stands for the object that its launcher serves, and waits for each call."""
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            _to_launcher.send(operator.methodcaller(name, *args, **kwargs))
+            return _to_launcher.recv()
+
+        return call
+
+
+def launch(
+    function: Callable[[], T],
+    world_size: int,
+    *,
+    device_type: str,
+    timeout: float,
+    served: Any = None,
+) -> T:
     """Calls `function` on each rank of a new process group, and returns rank 0's result.
 
     If a rank raises or dies, the others are ended and its cause is raised here.
@@ -114,6 +139,7 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
         finally:
             dist.destroy_process_group()
     check_process_count(world_size)
+    work = _pickled(function), dict(os.environ)
     warm_up()
     context = multiprocessing.get_context("forkserver")
     threads = max(torch.get_num_threads() // world_size, 1)
@@ -122,15 +148,14 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
         group = (world_size, device_type, timeout, Path(folder, "store"))
         try:
             for rank in range(world_size):
-                ours, theirs = context.Pipe(duplex=False)
-                process = context.Process(
-                    target=_work, args=(function, rank, threads, theirs, *group)
-                )
-                process.start()
+                ours, theirs = context.Pipe()
+                process = context.Process(target=_work, args=(*work, rank, threads, theirs, *group))
+                with _main_hidden():
+                    process.start()
                 theirs.close()
                 workers.append(_Worker(rank, process, ours))
             with handling_stop_signals(lambda _: _ask_to_stop(workers)):
-                return _watch(workers)
+                return _watch(workers, served)
         finally:
             for worker in workers:
                 worker.process.kill()
@@ -142,6 +167,29 @@ def launch(function: Callable[[], T], world_size: int, *, device_type: str, time
                 Path(get_temp_dir()).mkdir(0o700, parents=True, exist_ok=True)
 
 
+def _pickled(function: Callable[[], Any]) -> bytes:
+    """By value, where it uses what a script or a notebook defines."""
+    import cloudpickle
+
+    try:
+        return cloudpickle.dumps(function)
+    except Exception as error:  # Each object's own code may raise.
+        raise UsageError(
+            f"The objective cannot be sent to the run's processes: {error}. Let it use only what "
+            "can be pickled, so no open file, lock or connection."
+        ) from None
+
+
+@contextlib.contextmanager
+def _main_hidden() -> Iterator[None]:
+    """A worker would import the user's script, and so start the run again."""
+    main, sys.modules["__main__"] = sys.modules["__main__"], types.ModuleType("__main__")
+    try:
+        yield
+    finally:
+        sys.modules["__main__"] = main
+
+
 def _ask_to_stop(workers: list[_Worker]) -> None:
     # Never SIGINT: a terminal has sent them that already, and a second one would not wait.
     for worker in workers:
@@ -150,7 +198,7 @@ def _ask_to_stop(workers: list[_Worker]) -> None:
                 os.kill(worker.process.pid, signal.SIGTERM)
 
 
-def _watch(workers: list[_Worker]) -> Any:
+def _watch(workers: list[_Worker], served: Any) -> Any:
     running = {worker.pipe: worker for worker in workers}
     dead: list[_Worker] = []
     deadline: float | None = None
@@ -159,11 +207,19 @@ def _watch(workers: list[_Worker]) -> Any:
         ready = wait(list(running), patience)
         if not ready:
             break
-        for worker in [running.pop(pipe) for pipe in list(running) if pipe in ready]:
+        for worker in [worker for pipe, worker in running.items() if pipe in ready]:
             try:
-                worker.report = worker.pipe.recv()
-            except EOFError:
+                message = worker.pipe.recv()
+            except (EOFError, ConnectionError):
+                message = None
                 dead.append(worker)
+            if callable(message):
+                answer = message(served)
+                with contextlib.suppress(ConnectionError):  # The next read shows that it died.
+                    worker.pipe.send(answer)
+                continue
+            worker.report = message
+            del running[worker.pipe]
             if deadline is None and (worker.report is None or worker.report.error):
                 deadline = time.monotonic() + _SETTLE_SECONDS
     if dead:
@@ -185,7 +241,8 @@ def _describe_death(worker: _Worker) -> str:
 
 
 def _work(
-    function: Callable[[], Any],
+    function: bytes,
+    environment: dict[str, str],
     rank: int,
     threads: int,
     pipe: Connection,
@@ -194,7 +251,12 @@ def _work(
     timeout: float,
     store: Path,
 ) -> NoReturn:
+    global _to_launcher
+    _to_launcher = pipe
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    # The server that we were forked from has the environment of the first launch.
+    os.environ.clear()
+    os.environ.update(environment)
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
@@ -203,8 +265,9 @@ def _work(
     try:
         shared = FileStore(str(store), world_size)
         join_group(device_type, rank, timeout, store=shared, rank=rank, world_size=world_size)
-        report = _Report(rank, 0.0, result=function())
+        report = _Report(rank, 0.0, result=pickle.loads(function)())
     except KeyboardInterrupt:
+        pipe.send(_Report(rank, time.monotonic(), error=KeyboardInterrupt()))
         _end_with_parent()
     except Exception as error:
         report = _Report(rank, time.monotonic(), error=describe_failure(error, rank, timeout))

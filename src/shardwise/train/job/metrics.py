@@ -1,4 +1,4 @@
-"""`metrics.jsonl`, and the same numbers for TensorBoard."""
+"""`metrics.jsonl`: one object a step."""
 
 import json
 import os
@@ -16,7 +16,7 @@ _KEYS = {"step", "loss", "aux_loss", "grad_norm", "tokens_per_s"}
 class MetricsLog:
     """Appends a line a step, after cutting off what came after the restored step."""
 
-    def __init__(self, path: Path, restored_step: int, events: Path | None) -> None:
+    def __init__(self, path: Path, restored_step: int) -> None:
         self._path = path
         kept = 0
         for record, end in _scan(path):
@@ -25,34 +25,28 @@ class MetricsLog:
             kept = end
         with writing("the metrics", path), path.open("ab") as file:
             file.truncate(kept)
-        self._events = None
-        if events is not None:
-            from torch.utils.tensorboard import SummaryWriter
-
-            self._events = SummaryWriter(str(events), purge_step=restored_step + 1)
 
     def append(self, record: Record) -> None:
         with writing("the metrics", self._path), self._path.open("a") as file:
             file.write(json.dumps(record) + "\n")
-        if self._events:
-            for name, value in record.items():
-                if name != "step" and isinstance(value, int | float):
-                    self._events.add_scalar(name, value, record["step"])
 
     def sync(self) -> None:
         """Called before a checkpoint appears, so that no step that it covers can lose its line."""
         with writing("the metrics", self._path), self._path.open("ab") as file:
             os.fsync(file)
-        if self._events:
-            self._events.flush()
-
-    def close(self) -> None:
-        if self._events:
-            self._events.close()
 
 
 def read_metrics(path: Path) -> list[Record]:
     return [record for record, _ in _scan(path)]
+
+
+def as_points(record: Record) -> Iterator[tuple[int, dict[str, float]]]:
+    """A record's numbers by step. What was measured before step 1 is a point at step 0."""
+    numbers = {k: v for k, v in record.items() if k != "step" and isinstance(v, int | float)}
+    before = [name for name in numbers if name.startswith("initial_")]
+    if before:
+        yield 0, {name.removeprefix("initial_"): numbers.pop(name) for name in before}
+    yield record["step"], numbers
 
 
 def are_own_metrics(path: Path) -> bool:

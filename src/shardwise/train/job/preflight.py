@@ -44,8 +44,11 @@ def try_saving(run: Run, mesh: Mesh, rank: int, file_size: int) -> None:
             ) from None
     size = sum(together(mesh, lambda: file_size))
     saves = math.ceil(last / options.save_every) - done // options.save_every if done < last else 0
+    saves += (last - done) // options.eval_every * options.keep_best
     # An old checkpoint goes only once the new one is whole.
-    during, after = (min(saves, options.keep + more - len(saved)) * size for more in (1, 0))
+    during, after = (
+        min(saves, options.keep + options.keep_best + more - len(saved)) * size for more in (1, 0)
+    )
     export = on_first_rank(mesh, lambda: _export_size(run)) if last == run.steps else 0
     needed = max(during, after + export)
     if needed > (free := on_first_rank(mesh, lambda: _free_bytes(folder.checkpoints))):
@@ -100,7 +103,7 @@ def _not_shared(folder: Path, who: str) -> UsageError:
 def _try_export(run: Run) -> None:
     folder = run.folder
     parts = [
-        folder.model,
+        *[folder.model] * run.options.merge,
         *[folder.adapter] * bool(run.spec.lora),
         *[folder.base] * needs_own_base(run),
     ]
@@ -114,6 +117,5 @@ def _export_size(run: Run) -> int:
     folder, elements = run.folder, sum(shape.numel() for shape in run.spec.shapes.values())
     place = folder.model if folder.model.exists() else folder.root
     is_beside = place.stat().st_dev == folder.checkpoints.stat().st_dev
-    return (
-        is_beside * elements * (DTYPES[run.options.export_dtype].itemsize + 2 * needs_own_base(run))
-    )
+    merged = DTYPES[run.options.export_dtype].itemsize * run.options.merge
+    return is_beside * elements * (merged + 2 * needs_own_base(run))

@@ -1,6 +1,8 @@
 """Saving a run and restoring it, on any layout. Every rank calls these together."""
 
+import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,27 +20,20 @@ from shardwise.checkpoint import (
     write_manifest,
     write_rank,
 )
+from shardwise.checkpoint.engine.lazy import LazyTensor
+from shardwise.checkpoint.engine.output import Progress
 from shardwise.console import warn
 from shardwise.errors import UsageError
 from shardwise.layout import Part
 from shardwise.model.experts import factor_names
-from shardwise.options import flag
-from shardwise.parallel.state import LocalShard
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
-from shardwise.train.initial import fill_parameters, load_buffers
-from shardwise.train.job.assets import write_files
 from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.inputs.assets import write_files
 from shardwise.train.job.run import Run
+from shardwise.train.job.settings import check_unchanged
+from shardwise.train.start.initial import fill_parameters, load_buffers, read_parts
 from shardwise.train.trainer import Trainer
-
-_FIXED = ("lora", "lora_targets", "lora_tokens")
-# These are compared by a hash, which would tell the user nothing.
-_HASHED = {
-    "model": "--model has other weights or another configuration",
-    "data": "--data gives other tokens (the files, the tokenizer or a data option changed, or this "
-    "release reads them more exactly: `shardwise data` shows how)",
-}
 
 
 def newest_state(folder: RunFolder) -> dict[str, Any] | None:
@@ -51,36 +46,17 @@ def newest_state(folder: RunFolder) -> dict[str, Any] | None:
     return None
 
 
-def check_unchanged(run: Run, state: dict[str, Any]) -> list[str]:
-    """Refuses a resume that would alter the result, or returns the changes that were allowed."""
-    before = state["settings"]
-    changes = [
-        _HASHED.get(name) or f"{flag(name)} was {before[name]} and is now {value}"
-        for name, value in run.settings().items()
-        if name in before and before[name] != value
-    ]
-    if fixed := [
-        name for name in _FIXED if name in before and before[name] != run.settings().get(name)
-    ]:
-        raise UsageError(
-            f"{run.folder.root} holds a run with {flag(fixed[0])} {before[fixed[0]]}, not "
-            f"{run.settings()[fixed[0]]}. What trains cannot change in a run: choose another --out."
-        )
-    if changes and not run.options.allow_changes:
-        raise UsageError(
-            f"{run.folder.root} holds a run that was started otherwise: {'; '.join(changes)}. "
-            "Restore that, choose another --out, or pass --allow-changes to go on from its "
-            "weights."
-        )
-    if state["step"] > run.steps:
-        raise UsageError(
-            f"--steps {run.steps} is before step {state['step']}, which {run.folder.root} has "
-            "reached. Raise it, or choose another --out."
-        )
-    return changes
+def best_checkpoint(run: Run) -> tuple[float, int] | None:
+    """With --keep-best: the lowest validation loss that a checkpoint has, and its step."""
+    found, key = [], run.validation_key()
+    for step in run.folder.saved_steps() if run.options.keep_best else ():
+        with contextlib.suppress(DamagedCheckpoint):
+            validation = open_training(run.folder.checkpoint(step)).state.get("validation", {})
+            found += [(validation["loss"], step)] if validation.get("key") == key else []
+    return min(found, default=None)
 
 
-def save(run: Run, trainer: Trainer, step: int) -> None:
+def save(run: Run, trainer: Trainer, step: int, eval_loss: float | None) -> None:
     """The checkpoint gets its name only when it is whole, and only then are older ones removed."""
     folder, mesh = run.folder, trainer.mesh
     # A loss shows a ruined update only one step later, when good checkpoints would be gone.
@@ -92,12 +68,15 @@ def save(run: Run, trainer: Trainer, step: int) -> None:
         )
     pieces += _untrained(run, trainer)
     state = {"step": step, "date": run.date, "settings": run.settings()}
+    if eval_loss is not None and math.isfinite(eval_loss):
+        state["validation"] = {"loss": eval_loss, "key": run.validation_key()}
 
     def publish() -> None:
         write_files(draft / "assets", run.source.assets)
         write_manifest(draft, records, state=state, adapter=run.adapter)
         staging.close()
-        folder.prune(run.options.keep)
+        best = best_checkpoint(run)
+        folder.prune(run.options.keep, spared=best[1] if best else None)
 
     with writing(f"the checkpoint of step {step}", folder.checkpoints), ExitStack() as staging:
         target = folder.checkpoint(step)
@@ -111,17 +90,22 @@ def file_size(run: Run, trainer: Trainer) -> int:
     return sum(piece.tensor.nbytes for piece in (*_pieces(run, trainer), *_untrained(run, trainer)))
 
 
-def restore(run: Run, trainer: Trainer) -> int:
-    """Fills the weights and the optimizer, and returns the number of steps already done."""
+def find_stored(run: Run, trainer: Trainer) -> StoredTraining | None:
+    """The checkpoint to go on from, checked."""
     stored = _newest_whole(run.folder, trainer)
     _checksum_base(run, trainer, stored)
+    if stored:
+        check_unchanged(run, stored.state)
+    return stored
+
+
+def restore(run: Run, trainer: Trainer, stored: StoredTraining | None, progress: Progress) -> None:
+    """Fills the weights and the optimizer."""
     load_buffers(trainer.stage, run.initial)
     if stored is None:
-        fill_parameters(trainer.local_shards, run.initial)
-        return 0
-    check_unchanged(run, stored.state)
-    together(trainer.mesh, lambda: _read_mine(run, trainer, stored))
-    return stored.state["step"]
+        fill_parameters(trainer.local_shards, run.initial, progress)
+    else:
+        together(trainer.mesh, lambda: _read_mine(run, trainer, stored, progress))
 
 
 def _checksum_base(run: Run, trainer: Trainer, stored: StoredTraining | None) -> None:
@@ -149,32 +133,30 @@ def _moment_name(kind: str, parameter: str) -> str:
     return f"optimizer/{kind}/{parameter}"
 
 
-def _is_stored(run: Run, held: LocalShard) -> bool:
-    return held.parameter.requires_grad or not _leans_on_source(run)
-
-
-def _leans_on_source(run: Run) -> bool:
-    """With LoRA, what is frozen stays in its source, if it has one."""
-    return run.adapter is not None and run.adapter.base is not None
+def _is_stored(run: Run, name: str) -> bool:
+    """Whether the ranks write the parameter as they hold it, and read it back on a resume."""
+    return name not in run.spec.frozen or (run.adapter is not None and run.adapter.base is None)
 
 
 def _untrained(run: Run, trainer: Trainer) -> list[Piece]:
-    """This rank's share of the buffers, towers and draft heads, copied from where they came."""
-    factors = (
-        {name for pair in run.adapter.factors.values() for name in pair} if run.adapter else ()
-    )
-    names = sorted(run.initial.keys() - {*run.spec.shapes, *factors})
-    names = [] if _leans_on_source(run) else names
-    names += [factor_names(name)[1] for name in run.spec.trained_token_weights]
+    """This rank's share of the frozen weights, buffers, towers and draft heads, as they came.
+
+    With LoRA, they stay in their source if that has them.
+    """
+    spec, adapter = run.spec, run.adapter
+    factors = {name for pair in adapter.factors.values() for name in pair} if adapter else set()
+    held = factors | {name for name in spec.shapes if _is_stored(run, name)}
+    names = sorted((run.changed if adapter and adapter.base else run.initial.keys()) - held)
+    names += [factor_names(name)[1] for name in spec.trained_token_weights]
     mine = names[trainer.rank :: trainer.mesh.size]
     return [Piece(name, Part.whole(run.initial[name].shape), run.initial[name]) for name in mine]
 
 
 def _pieces(run: Run, trainer: Trainer) -> Iterator[Piece]:
     for held in trainer.local_shards:
-        if held.is_first_copy and held.local.numel() and _is_stored(run, held):
+        if held.is_first_copy and held.local.numel() and _is_stored(run, held.name):
             yield Piece(held.name, held.part, held.local)
-            for kind, moments in trainer.optimizer.moments.items():
+            for kind, moments in trainer.moments.items():
                 if held.name in moments:
                     yield Piece(_moment_name(kind, held.name), held.part, moments[held.name])
 
@@ -211,20 +193,22 @@ def _verify(path: Path, rank: int, world_size: int) -> None:
     open_training(path).verify(rank, world_size)
 
 
-def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining) -> None:
-    fill_parameters([h for h in trainer.local_shards if not _is_stored(run, h)], run.initial)
-    wanted = [
-        (held.name, held, held.local) for held in trainer.local_shards if _is_stored(run, held)
-    ]
-    for kind, moments in trainer.optimizer.moments.items():
-        wanted += [
-            (_moment_name(kind, h.name), h, moments[h.name]) for h in trainer.optimizer.local_shards
-        ]
-    for name, held, out in wanted:
-        if stored.shapes.get(name) != held.part.shape:
+def _read_mine(run: Run, trainer: Trainer, stored: StoredTraining, progress: Progress) -> None:
+    def saved(name: str, part: Part) -> LazyTensor:
+        if stored.shapes.get(name) != part.shape:
             raise UsageError(
-                f"This run needs {name} with shape {list(held.part.shape)}, which its checkpoint "
+                f"This run needs {name} with shape {list(part.shape)}, which its checkpoint "
                 "does not hold. The architecture cannot change within a run: "
                 "choose another --out."
             )
-        stored.read_part(name, held.part, out)
+        return stored.tensor(name)
+
+    wanted = []
+    for held in trainer.local_shards:
+        name, part = held.name, held.part
+        tensor = saved(name, part) if _is_stored(run, name) else run.initial[name]
+        wanted.append((name, tensor, part, held.local))
+        for kind, moments in trainer.moments.items():
+            if name in moments:
+                wanted.append((name, saved(_moment_name(kind, name), part), part, moments[name]))
+    read_parts(wanted, progress)

@@ -2,7 +2,6 @@
 
 import dataclasses
 import datetime
-import importlib.util
 import math
 import os
 from typing import TYPE_CHECKING, Any, Literal
@@ -11,20 +10,24 @@ import torch
 from torch import nn
 
 from shardwise.console import warn
-from shardwise.data import DataOptions, Dataset, load_tokenizer, prepare
+from shardwise.data import DataOptions
 from shardwise.data.chat.tokenizer import find_template
-from shardwise.errors import UsageError
+from shardwise.data.read.sources import names_dataset
+from shardwise.errors import UsageError, require
 from shardwise.model.configs import setting
 from shardwise.paths import expanded
-from shardwise.train.job.assets import make_assets
 from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.inputs.assets import make_assets
+from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_datasets
+from shardwise.train.job.inputs.model import StartingModel, find_reference
+from shardwise.train.job.inputs.unlearned import unlearned_tokens
 from shardwise.train.job.launch import check_process_count, warm_up
-from shardwise.train.job.run import Run
+from shardwise.train.job.run import Run, starting_tensors
 from shardwise.train.job.saving import newest_state
-from shardwise.train.job.source import Origin, load_config
-from shardwise.train.job.unlearned import unlearned_tokens
+from shardwise.train.objectives import fingerprint
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
+from shardwise.train.start.changes import Changes
 from shardwise.train.token_rows import MOST_TOKENS
 from shardwise.train.trials.trial import tried_spec, tried_with_tokens
 
@@ -34,18 +37,29 @@ if TYPE_CHECKING:
 _WARMUP_SHARE = 0.03
 # Every rank holds the whole batch's ids, labels and positions, at 25 bytes a token.
 _MOST_BATCH_TOKENS = 1 << 28
+# By objective, of full training and of LoRA.
+_LEARNING_RATES = {"sft": (2e-5, 2e-4), "dpo": (1e-6, 1e-5)}
 
 
-def prepare_run(options: TrainOptions, data_options: DataOptions, world_size: int | None) -> Run:
+def prepare_run(
+    options: TrainOptions,
+    data_options: DataOptions,
+    world_size: int | None,
+    in_memory: InMemory | None = None,
+) -> Run:
     """Only reads the run's folder, so a refusal leaves no trace. `world_size` is torchrun's."""
-    _check_options(options, data_options, world_size)
-    assert options.model and options.out
-    folder = RunFolder(expanded(options.out).absolute())
-    folder.check_usable()
-    state, device_type = newest_state(folder) or {}, _choose_device(options)
+    _check_options(options, data_options, world_size, in_memory or {})
+    folder, state, device_type = (
+        RunFolder(expanded(options.out or "").absolute()),
+        {},
+        _choose_device(options),
+    )
+    if not options.is_evaluation:
+        folder.check_usable()
+        state = newest_state(folder) or {}
     dtype = options.dtype or state.get("settings", {}).get("dtype") or _best_dtype(device_type)
-    in_dtype = dataclasses.replace(options, dtype=dtype)
-    spec = tried_spec(load_config(options.model), in_dtype, data_options.seq_len, world_size)
+    model = StartingModel(dataclasses.replace(options, dtype=dtype))
+    spec = model.narrowed(tried_spec(model.config, model.options, data_options.seq_len, world_size))
     _check_positions(spec)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else spec.dims.mesh.size
     _check_gpus(device_type, local_ranks)
@@ -53,52 +67,67 @@ def prepare_run(options: TrainOptions, data_options: DataOptions, world_size: in
         check_process_count(local_ranks)
         warm_up()
 
-    origin = Origin(options.model, folder.root)
-    if origin.is_local:
-        origin.check_fits(spec.meta_model())
+    if model.origin.is_local:
+        model.check_fits()
     date = data_options.date or state.get("date") or datetime.date.today().isoformat()
-    pack = data_options.pack and spec.paths.packing != "off"
-    data_options = dataclasses.replace(data_options, date=date, pack=pack)
-    tokenizer = load_tokenizer(options.tokenizer) if options.tokenizer else origin.tokenizer()
-    dataset, held_out = _tokenize(spec, tokenizer, data_options)
-
-    if not origin.is_local:
-        origin.check_fits(spec.meta_model())
-    template = data_options.chat_template and find_template(tokenizer, data_options.chat_template)
-    assets = make_assets(
-        origin,
-        spec,
-        tokenizer,
-        tokenizer_place=options.tokenizer,
-        template=template,
-        stop_ids=dataset.report.stop_ids,
+    data_options = dataclasses.replace(
+        data_options,
+        date=date,
+        pack=data_options.pack and spec.paths.packing != "off",
+        objective="own" if options.own_objective else options.objective,
     )
-    if spec.lora:
-        other = template or (options.tokenizer and tokenizer.chat_template)
-        found = unlearned_tokens(
-            origin, spec, tokenizer, dataset.report.added_ids, str(other or "")
-        )
-        spec = _with_tokens(spec, tokenizer, found, state)
-    spec = _with_defaults(spec, len(dataset))
+    tokenizer = model.tokenizer
+    datasets = load_datasets(options, data_options, tokenizer, in_memory or {})
+    _check_ids(spec, datasets)
+    spec = spec.with_pairs(world_size) if datasets.train.pairs else spec
+
+    if not model.origin.is_local:
+        model.check_fits()
+    template = data_options.chat_template and find_template(tokenizer, data_options.chat_template)
+    reports = [part.report for part in datasets.train.parts]
+    stop_ids = list(dict.fromkeys(id_ for report in reports for id_ in report.stop_ids))
+    if spec.lora and spec.token_modules and not options.is_evaluation:
+        other = template or (model.options.tokenizer and tokenizer.chat_template)
+        added = sorted({id_ for report in reports for id_ in report.added_ids})
+        found = unlearned_tokens(model.origin, spec, tokenizer, added, str(other or ""))
+        spec = _with_tokens(spec, tokenizer, sorted({*found, *model.changes.tokens}), state)
+    spec = _with_defaults(spec, len(datasets.train))
     assert spec.options.steps
-    names = tuple(tokenizer.convert_ids_to_tokens(list(spec.lora.tokens))) if spec.lora else ()
-    source, steps = origin.source(assets), spec.options.steps
-    return Run(spec, source, dataset, held_out, folder, device_type, date, steps, names)
+    source = model.origin.source(make_assets(model, spec, template, stop_ids), model.changes)
+    if model.changes != Changes():
+        starting_tensors(spec, source)  # It refuses what does not fit.
+    return Run(
+        spec,
+        source,
+        find_reference(model, source),
+        datasets.train,
+        datasets.validation,
+        folder,
+        device_type,
+        date,
+        spec.options.steps,
+        tuple(tokenizer.convert_ids_to_tokens(list(spec.lora.tokens))) if spec.lora else (),
+        options.own_objective and fingerprint(options.own_objective),
+    )
 
 
 def _check_options(
-    options: TrainOptions, data_options: DataOptions, world_size: int | None
+    options: TrainOptions, data_options: DataOptions, world_size: int | None, in_memory: InMemory
 ) -> None:
     """What can be refused without loading anything."""
-    for name, what in (("model", "NAME_OR_DIR"), ("data", "FILE"), ("out", "DIR")):
-        if not getattr(options, name):
+    required = {"model": "NAME_OR_DIR", "data": "FILE", "out": "DIR"}
+    for name, what in required.items():
+        if not getattr(options, name) and (name == "model" or not options.is_evaluation):
             raise UsageError(f"--{name} {what} is required, as a flag or in the config file.")
-    for flag, paths in (("--data", options.data), ("--eval-data", options.eval_data)):
-        for path in paths:
-            if not os.path.exists(expanded(path)):  # noqa: PTH110 (Path's raises on a long name.)
-                raise UsageError(f"{flag} {path} does not exist. Give a file or a folder.")
-    if options.tensorboard and not importlib.util.find_spec("tensorboard"):
-        raise UsageError("--tensorboard needs TensorBoard. Install the `tensorboard` extra.")
+    for flag, entries in (("--data", options.data), ("--eval-data", options.eval_data)):
+        for entry in (each for each in entries if each not in in_memory):
+            # Path's `exists` raises on a long name.
+            if not (os.path.exists(expanded(entry)) or names_dataset(entry)):  # noqa: PTH110
+                raise UsageError(
+                    f"{flag} {entry} does not exist. Give a file, a folder or a hub data set."
+                )
+    for name in options.trackers:
+        require(name, name, f"--tracker {name}")
     if options.batch * data_options.seq_len > _MOST_BATCH_TOKENS:
         raise UsageError(
             f"--batch {options.batch} of --seq-len {data_options.seq_len} is past the limit of "
@@ -141,19 +170,13 @@ def _check_gpus(device_type: str, local_ranks: int) -> None:
         )
 
 
-def _tokenize(
-    spec: TrainSpec, tokenizer: "PreTrainedTokenizerBase", options: DataOptions
-) -> tuple[Dataset, Dataset | None]:
-    paths = spec.options.eval_data
-    held_out = prepare(paths, tokenizer, options, is_held_out=True) if paths else None
-    dataset = prepare(spec.options.data, tokenizer, options, held_out=held_out)
-    highest = max(each.max_token_id for each in (dataset, held_out) if each)
-    if highest >= spec.sizes.vocabulary:
+def _check_ids(spec: TrainSpec, datasets: Datasets) -> None:
+    if (highest := max(each.max_token_id for each in datasets.all)) >= spec.sizes.vocabulary:
         raise UsageError(
             f"The data holds token id {highest}, but the model's vocab_size is "
-            f"{spec.sizes.vocabulary}. Use the model's own tokenizer, or a larger vocab_size."
+            f"{spec.sizes.vocabulary}. Use the model's own tokenizer, with --add-tokens for any "
+            "that it lacks, or a larger vocab_size."
         )
-    return dataset, held_out
 
 
 def _with_tokens(
@@ -183,7 +206,8 @@ def _with_tokens(
         names = " ".join(tokenizer.convert_ids_to_tokens(frozen[:5])) + " ..." * (len(frozen) > 5)
         warn(
             f"The model has never learned {names}, and LoRA leaves their rows frozen, since "
-            f"{reason}. It may not learn to write them, or to stop."
+            f"{reason}. It may not learn to write them, or to stop. --unfreeze embedding,head "
+            "trains every row."
         )
     return spec
 
@@ -195,7 +219,7 @@ def _with_defaults(spec: TrainSpec, rows: int) -> TrainSpec:
         options,
         steps=steps,
         epochs=None,
-        lr=(2e-4 if lora else 2e-5) if options.lr is None else options.lr,
+        lr=_LEARNING_RATES[options.objective][bool(lora)] if options.lr is None else options.lr,
         warmup=math.ceil(_WARMUP_SHARE * steps) if options.warmup is None else options.warmup,
         router_loss=spec.router_loss,
         lora_alpha=lora.alpha if lora else None,

@@ -1,14 +1,36 @@
 """Requests to save and stop."""
 
 import contextlib
+import enum
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import NoReturn
 
 STOP_SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGINT, signal.SIGHUP)
 
-RUN_AGAIN = 75
-"""The exit status of a run that was interrupted and lost nothing: EX_TEMPFAIL of sysexits.h."""
+
+class Ending(enum.IntEnum):
+    """Of several reasons, the highest counts."""
+
+    FINISHED = enum.auto()
+    STOP_AT = enum.auto()
+    TIME_LIMIT = enum.auto()
+    CALLBACK = enum.auto()
+    SIGNAL = enum.auto()
+    CALLBACK_RAISED = enum.auto()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    step: int
+    ending: Ending
+
+
+def abandon(_signal: int) -> NoReturn:
+    """Outside the loop there is nothing to save: every write is whole or absent."""
+    raise KeyboardInterrupt
 
 
 @contextlib.contextmanager

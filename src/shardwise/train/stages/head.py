@@ -1,4 +1,4 @@
-"""From a model's forward pass to its summed loss, without a whole row's logits.
+"""From a model's forward pass to its loss, without a whole row's logits.
 
 The head is made to keep its input and to return a probe. What the model then does to the probe
 shows what it does to its logits.
@@ -20,7 +20,7 @@ from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor, whole
 from shardwise.train.linear import Linear
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stages.loss import Logits, chunk_size, summed_cross_entropy
+from shardwise.train.stages.loss import Logits, chunk_size, cross_entropy
 from shardwise.train.stages.micro_batch import MicroBatch
 
 _TINY, _HUGE = 2.0**-20, 2.0**40
@@ -83,25 +83,31 @@ class Head:
 
     def summed_loss(self, logits: Tensor, batch: MicroBatch) -> Tensor:
         """`logits` is what the model returned."""
+        if batch.objective is None:
+            return self._cross_entropy(logits, batch, "sum")
+        return batch.objective(-self._cross_entropy(logits, batch, "none"), batch.targets)
+
+    def _cross_entropy(self, logits: Tensor, batch: MicroBatch, reduction: str) -> Tensor:
         if self._mode == "whole":
             predicting = logits.flatten(0, 1).index_select(0, batch.predicting)
-            return whole(F.cross_entropy(predicting.float(), batch.targets, reduction="sum"))
+            return whole(F.cross_entropy(predicting.float(), batch.targets, reduction=reduction))
         hidden, self._hidden = self._hidden, None
         if hidden is None:
             raise UsageError("it makes its logits without calling its head")
         finish = self._finish = self._finish or _Finish.of(self._probe, logits)
         if self._mode == "fused":
-            return self._fused(hidden, batch, finish)
+            return self._fused(hidden, batch, finish, reduction == "sum")
         predicting = whole(hidden).flatten(0, 1).index_select(0, batch.predicting)
         chunks = zip(predicting.split(self._chunk), batch.targets.split(self._chunk), strict=True)
         loss_of = functools.partial(checkpoint, self._of_chunk, finish, use_reentrant=False)
-        return torch.stack([loss_of(*chunk) for chunk in chunks]).sum()
+        losses = [loss_of(*chunk, reduction) for chunk in chunks]
+        return torch.stack(losses).sum() if reduction == "sum" else torch.cat(losses)
 
-    def _of_chunk(self, finish: _Finish, hidden: Tensor, targets: Tensor) -> Tensor:
+    def _of_chunk(self, finish: _Finish, hidden: Tensor, targets: Tensor, reduction: str) -> Tensor:
         logits = finish(self._forward(hidden[None])[0])
-        return whole(F.cross_entropy(logits, targets, reduction="sum"))
+        return whole(F.cross_entropy(logits, targets, reduction=reduction))
 
-    def _fused(self, hidden: Tensor, batch: MicroBatch, finish: _Finish) -> Tensor:
+    def _fused(self, hidden: Tensor, batch: MicroBatch, finish: _Finish, summed: bool) -> Tensor:
         if finish.width != self._probe.shape[-1]:
             raise UsageError("it cuts its vocabulary after the head")
         if self._mesh.size > 1:
@@ -112,7 +118,7 @@ class Head:
             self._mesh, self._first_id, finish.scale, finish.cap, self._chunk, self._token_rows
         )
         added = None if self._token_rows is None else self._added(predicting)
-        return summed_cross_entropy(predicting, weight, bias, batch.targets, logits, added)
+        return cross_entropy(predicting, weight, bias, batch.targets, logits, added, summed=summed)
 
     def _added(self, hidden: Tensor) -> Tensor:
         change = self._module.weight_lora_a

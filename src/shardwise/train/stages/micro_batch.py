@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Callable
 
 import torch
 
@@ -19,10 +20,30 @@ def trimmed(batch: Batch) -> Batch:
     return Batch(*(x[:, : steps * _LENGTH_STEP].contiguous() for x in batch))
 
 
+def unpaired(batch: Batch) -> Batch:
+    """Each row of a pair as two rows of half its length, with one document in each."""
+    half = batch.real.shape[1] // 2
+    second = ((batch.position_ids == 0) & batch.real).cumsum(1) == 2
+    lengths = torch.stack([(batch.real & side).sum(1) for side in (~second, second)], 1)
+    places = (lengths.cumsum(1) - lengths)[:, :, None] + torch.arange(half)
+    real = (torch.arange(half) < lengths[:, :, None]).flatten(0, 1)
+    ids, labels = (x.gather(1, places.flatten(1)).view(-1, half) for x in batch[:2])
+    positions = torch.arange(half) - lengths.view(-1, 1) * ~real
+    return Batch(ids * real, labels.where(real, NO_LOSS), positions, real)
+
+
+SummedLoss = Callable[[torch.Tensor, torch.Tensor], torch.Tensor]
+"""Of the trained tokens' log-probabilities and their ids."""
+
+
 class MicroBatch(Documents):
     """Inputs on the device, with all that depends on their values worked out on the host."""
 
-    def __init__(self, batch: Batch, device: torch.device) -> None:
+    def __init__(
+        self, batch: Batch, device: torch.device, objective: SummedLoss | None = None
+    ) -> None:
+        self.objective = objective
+        """None for the cross-entropy."""
         self.input_ids = upload(batch.input_ids, device)
         self.position_ids = upload(batch.position_ids, device)
         self.real = upload(batch.real, device)
@@ -42,7 +63,7 @@ class MicroBatch(Documents):
         self.targets = upload(next_labels[predicting], device)
 
         self.loss: torch.Tensor | None = None
-        """Summed over the tokens. Only the last stage knows it."""
+        """Summed over the tokens, or an objective's samples. Only the last stage knows it."""
         self.balance_losses: dict[int, torch.Tensor] = {}
         """By layer, summed over the rows."""
         self.expert_loads: dict[int, torch.Tensor] = {}

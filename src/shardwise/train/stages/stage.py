@@ -48,7 +48,11 @@ class Stage(nn.Module):
         self.mesh = dims.mesh_on(device.type).submesh(rank, "dp", "tp")
         tensor_mesh = self.mesh.submesh(rank, "tp")
         self._boundary = Layout(
-            (dims.micro_batch, spec.seq_len, *spec.hidden_state.shape),
+            (
+                dims.micro_batch * spec.row_parts,
+                spec.seq_len // spec.row_parts,
+                *spec.hidden_state.shape,
+            ),
             tensor_mesh,
             [Shard(1) if spec.options.sequence_parallel else Replicate()],
         )
@@ -64,9 +68,12 @@ class Stage(nn.Module):
             received = self._received.pop
             cut_stage(model, structure, spec.survey, dims.stages, self.index, received, zero)
         self._add_fast_paths(model)
+        for name, parameter in self.named_parameters():
+            if spec.aliases.get(name, name) in spec.frozen:
+                parameter.requires_grad_(False)
         if spec.lora:
             add_lora(self, spec.lora, spec.experts)
-        if spec.lora and spec.lora.tokens:
+        if spec.lora and spec.trained_token_weights:
             add_token_rows(self, spec.lora, spec.token_modules, device)
         self._wrap_layers()
         if self.is_last:
@@ -132,7 +139,7 @@ class Stage(nn.Module):
         layer = spec.structure.layer_of(experts)
         assert layer is not None
         # The loss is a mean over the routed layers and the rows of the whole batch.
-        weight = spec.router_loss / (len(spec.routed_layers) * spec.options.batch)
+        weight = spec.router_loss / (len(spec.routed_layers) * spec.options.batch * spec.row_parts)
         hook = RouterHook(layer, spec.sizes.experts, router, weight)
         self.get_submodule(experts).register_forward_pre_hook(hook.before_experts)
         if router:

@@ -18,9 +18,9 @@ from shardwise.model import reference
 from shardwise.model.configs import quietly
 from shardwise.model.experts import factor_names
 from shardwise.parallel.state import LocalShard
-from shardwise.train.fresh import Drawn
-from shardwise.train.initial import initial_tensors
 from shardwise.train.spec import TrainSpec
+from shardwise.train.start.fresh import Drawn
+from shardwise.train.start.initial import initial_tensors
 from shardwise.train.token_rows import picker
 from shardwise.train.trials.rows import RandomRows
 
@@ -130,15 +130,11 @@ def _transformers_step(model: Any, spec: TrainSpec, rows: RandomRows) -> Step:
     loss, gradients = reference.loss_and_gradients(model, rows.documents())
     for name, weight in before.items():
         parameters[name].data = weight
-    if lora:
+    if adapted:
         torch.autograd.backward(adapted, [gradients[name] for name in before])
-        gradients = {
-            name: factor.grad for name, factor in factors.items() if factor.grad is not None
-        }
-    else:
-        gradients = {
-            name: gradients[name] for name in spec.shapes if parameters[name].requires_grad
-        }
+    trained = (name for name in spec.shapes if name not in spec.frozen)
+    gradients = {name: gradients[name] for name in trained if parameters[name].requires_grad}
+    gradients |= {name: factor.grad for name, factor in factors.items() if factor.grad is not None}
     whole = {name: (Part.whole(grad.shape), grad.numpy()) for name, grad in gradients.items()}
     norm = math.sqrt(sum(float(grad.double().square().sum()) for grad in gradients.values()))
     return Step({"loss": loss, "gradient norm": norm}, whole)

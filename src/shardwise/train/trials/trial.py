@@ -26,11 +26,11 @@ from shardwise.model.shrink import HEAD_SIZES, narrowed, shallow
 from shardwise.model.structure import Structure, find_layers
 from shardwise.model.survey import Survey, take_survey
 from shardwise.options import flag
-from shardwise.train.initial import fill_parameters, load_buffers
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import OWN_CODE, FastPaths, Findings, TrainSpec
 from shardwise.train.stages.assembly import build_stage, stage_shards
 from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.start.initial import fill_parameters, load_buffers
 from shardwise.train.trials import cache
 from shardwise.train.trials.comparison import Step, compare, expected_step, starting_tensors
 from shardwise.train.trials.rows import RandomRows

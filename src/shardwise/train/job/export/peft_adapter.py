@@ -2,32 +2,32 @@
 
 import collections
 import json
-from collections.abc import Mapping
+import re
 from pathlib import Path
 
 import torch
-from safetensors.torch import save
 
-from shardwise.checkpoint import StoredTraining
+from shardwise.checkpoint import StoredTraining, open_model, open_training
+from shardwise.checkpoint.containers import safetensors
+from shardwise.checkpoint.engine.computed import InMemory
 from shardwise.checkpoint.engine.lazy import LazyTensor
+from shardwise.checkpoint.engine.output import write_file
 from shardwise.layout import Part
 from shardwise.model.experts import factor_names
 from shardwise.model.patterns import matches
+from shardwise.model.structure import within
 from shardwise.train.lora import Lora
 from shardwise.train.spec import TrainSpec
+from shardwise.train.start.adapter import ADAPTER_CONFIG, ADAPTER_WEIGHTS, PEFT_PREFIX, TOKEN_ROWS
+from shardwise.train.start.changes import Changes
 
-ADAPTER_FILES = ("adapter_model.safetensors", "adapter_config.json")
+ADAPTER_FILES = (ADAPTER_WEIGHTS[0], ADAPTER_CONFIG)
 
 
 def write_adapter(
-    folder: Path,
-    stored: StoredTraining,
-    spec: TrainSpec,
-    base_name: str,
-    merged: Mapping[str, LazyTensor],
+    folder: Path, checkpoint: Path, spec: TrainSpec, base_name: str, changes: Changes
 ) -> None:
-    """`merged` is the model with the update, of which PEFT takes trained tokens' rows whole."""
-    lora = spec.lora
+    lora, stored = spec.lora, open_training(checkpoint)
     assert lora
     by_module = collections.defaultdict(list)
     for weight in lora.targets:
@@ -40,16 +40,20 @@ def write_adapter(
             if a.ndim == 3:
                 # It stacks the experts' A in blocks, but interleaves their B.
                 a, b = a.flatten(0, 1), b.permute(1, 2, 0).flatten(1)
-            prefix = f"base_model.model.{module}{'.base_layer' * depth}"
+            prefix = f"{PEFT_PREFIX}{module}{'.base_layer' * depth}"
             tensors[f"{prefix}.lora_A.weight"] = a.contiguous()
             tensors[f"{prefix}.lora_B.weight"] = b.contiguous()
-    # PEFT ties a head to its embedding by itself.
-    token_modules = [name.removesuffix(".weight") for name in spec.trained_token_weights]
-    for module in token_modules:
-        rows = (merged[f"{module}.weight"].narrow(0, id_, 1) for id_ in lora.tokens)
-        tensors[f"base_model.model.{module}.token_adapter.trainable_tokens_delta"] = torch.cat(
-            [row.load(row.box, torch.float32) for row in rows]
-        )
+    saved = _modules_to_save(spec, stored, changes)
+    # PEFT ties a head to its embedding by itself, and takes a trained token's row whole.
+    by_row = [name for name in spec.trained_token_weights if not within(name, saved)]
+    token_modules = [name.removesuffix(".weight") for name in by_row]
+    merged = open_model(checkpoint).tensors if by_row or saved else {}
+    for module, name in zip(token_modules, by_row, strict=True):
+        tensors[f"{PEFT_PREFIX}{module}{TOKEN_ROWS}"] = merged[name].rows(lora.tokens)
+    lazy: dict[str, LazyTensor] = {key: InMemory(tensor) for key, tensor in tensors.items()}
+    for name in (name for name in (*merged, *spec.aliases) if within(name, saved)):
+        if first := merged.get(spec.aliases.get(name, name)):
+            lazy[PEFT_PREFIX + name] = first
     modules, parameters = _target_names(spec, lora)
     is_transposed = any(p.is_transposed and p.block != "experts" for p in lora.targets.values())
     config = {
@@ -65,10 +69,34 @@ def write_adapter(
         "target_modules": modules,
         "target_parameters": parameters or None,
     }
-    if lora.tokens:
+    if token_modules:
         config["trainable_token_indices"] = dict.fromkeys(token_modules, lora.tokens)
-    (folder / ADAPTER_FILES[0]).write_bytes(save(tensors, {"format": "pt"}))
+    if saved:
+        config["modules_to_save"] = saved
+    if any(within(alias, saved) for alias in spec.aliases):
+        config["ensure_weight_tying"] = True
+    if lora.ranks:
+        ranks = {re.escape(name.removesuffix(".weight")): n for name, n in lora.ranks.items()}
+        config["rank_pattern"] = ranks
+        config["alpha_pattern"] = {pattern: lora.scale * rank for pattern, rank in ranks.items()}
+    write_file(folder / ADAPTER_FILES[0], safetensors.content(lazy))
     (folder / ADAPTER_FILES[1]).write_text(json.dumps(config, indent=2) + "\n")
+
+
+def _modules_to_save(spec: TrainSpec, stored: StoredTraining, changes: Changes) -> list[str]:
+    """Those that differ from the base model's by more than an update and trained tokens' rows."""
+    assert spec.lora
+    names = spec.shapes.keys() - spec.frozen
+    if stored.adapter and stored.adapter["base"]:
+        changed, adapter = stored.shapes.keys() & spec.frozen, changes.adapter
+        if {*changes.tokens} <= {*spec.lora.tokens}:
+            changed -= {*spec.trained_token_weights}
+        names |= changed | (
+            {*adapter.replaced, *adapter.untied, *adapter.untied.values()} if adapter else set()
+        )
+    names |= {alias for alias, name in spec.aliases.items() if name in names}
+    modules = {name.rpartition(".")[0] for name in names}
+    return sorted(each for each in modules if not within(each, modules - {each}))
 
 
 def _target_names(spec: TrainSpec, lora: Lora) -> tuple[list[str], list[str]]:

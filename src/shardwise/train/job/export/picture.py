@@ -6,6 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.train.job.metrics import as_points
+
 
 def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
@@ -18,10 +20,11 @@ def draw(records: Sequence[dict[str, Any]], path: Path) -> None:
     panels = figure.subplots(1, 2 if loads else 1, squeeze=False)[0]
 
     curve = panels[0]
-    for key, label, marker in (("loss", "training", ""), ("eval_loss", "held out", "o")):
-        if points := [(record["step"], record[key]) for record in records if key in record]:
+    steps = [point for record in records for point in as_points(record)]
+    for key, label, marker in (("loss", "training", ""), ("eval_loss", "validation", "o")):
+        if points := [(step, numbers[key]) for step, numbers in steps if key in numbers]:
             curve.plot(*zip(*points, strict=True), label=label, marker=marker, markersize=4)
-    curve.set(title="Loss", xlabel="step", ylabel="nats per token")
+    curve.set(title="Loss", xlabel="step")
     curve.xaxis.set_major_locator(MaxNLocator(integer=True))
     curve.grid(alpha=0.3)
     curve.legend()

@@ -11,20 +11,24 @@ from shardwise.checkpoint import (
     Conversion,
     convert_checkpoint,
     open_model,
-    open_training,
     save_frozen,
 )
 from shardwise.checkpoint.hf.folder import CONFIG, recognizes
-from shardwise.console import say, warn
+from shardwise.console import byte_progress, say, warn
 from shardwise.data import load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.model.configs import quietly
 from shardwise.train.faults import writing
-from shardwise.train.job.assets import GENERATION, is_of_tokenizer, pin_tokenizer, write_files
 from shardwise.train.job.export.own_files import WEIGHTS, OwnFiles
 from shardwise.train.job.export.peft_adapter import ADAPTER_FILES, write_adapter
 from shardwise.train.job.export.picture import draw
 from shardwise.train.job.folder import RunFolder
+from shardwise.train.job.inputs.assets import (
+    GENERATION,
+    is_of_tokenizer,
+    pin_tokenizer,
+    write_files,
+)
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.job.run import Run
 from shardwise.train.options import DTYPES
@@ -56,14 +60,13 @@ def _is_own_config(path: Path, folder: RunFolder) -> bool:
     return ours == saved
 
 
-def is_exported(run: Run) -> bool:
+def is_exported(run: Run, step: int) -> bool:
     """Whether the export is there and whole. Small files may have been edited on purpose."""
     folder, own = run.folder, OwnFiles(run.folder.root)
-    files = [
-        path for part in (folder.model, folder.adapter, folder.base) for path in own.under(part)
-    ]
+    parts = [*[folder.model] * run.options.merge, folder.adapter, folder.base]
+    files = [path for part in parts for path in own.under(part)]
     needed = [folder.adapter / name for name in ADAPTER_FILES] if run.spec.lora else []
-    if not folder.has_finished(_record(run)) or not all(map(Path.exists, [*files, *needed])):
+    if not folder.has_finished(_record(run, step)) or not all(map(Path.exists, [*files, *needed])):
         return False
     changed = [path for path in files if not own.is_unchanged(path)]
     if any(WEIGHTS.fullmatch(path.name) or not path.read_bytes().strip(b"\0") for path in changed):
@@ -72,7 +75,8 @@ def is_exported(run: Run) -> bool:
     if needs_own_base(run) and json.dumps(str(folder.base)) not in needed[1].read_text():
         return False
     try:
-        open_model(folder.model)
+        if run.options.merge:
+            open_model(folder.model)
     except UsageError:
         return False
     for path in changed:
@@ -91,20 +95,26 @@ def draw_picture(folder: RunFolder) -> None:
             warn(f"Could not draw {folder.picture}: {error.strerror or error}.")
 
 
-def export(run: Run) -> None:
+def export(run: Run, step: int, steps_done: int) -> None:
     folder, dtype, own = run.folder, run.options.export_dtype, OwnFiles(run.folder.root)
     assert dtype is not None
+    checkpoint, places = folder.checkpoint(step), []
     with writing("the model", folder.root):
         folder.mark_finished(None)
-        with own.replacing(folder.model) as staged:
-            last = folder.checkpoint(run.steps)
-            report = convert_checkpoint(last, staged, to="hf", dtype=DTYPES[dtype])
+        if run.options.merge:
+            with own.replacing(folder.model) as staged, byte_progress("Exporting") as progress:
+                report = convert_checkpoint(
+                    checkpoint, staged, to="hf", dtype=DTYPES[dtype], progress=progress
+                )
+            _warn_of_rounding(report, dtype)
+            places.append(f"model is in {folder.model}")
+        elif folder.model.exists():
+            warn(f"{folder.model} is of an earlier export, and --no-merge leaves it as it is.")
         if run.spec.lora:
-            _export_adapter(run, own)
-        folder.mark_finished(_record(run))
-    _warn_of_rounding(report, dtype)
-    adapter = f", and the adapter in {folder.adapter}" if run.spec.lora else ""
-    say(f"Finished {run.steps} steps. The model is in {folder.model}{adapter}.")
+            _export_adapter(run, own, checkpoint)
+            places.append(f"adapter {'in' if places else 'is in'} {folder.adapter}")
+        folder.mark_finished(_record(run, step))
+    say(f"Finished {steps_done} steps. The {', and the '.join(places)}.")
     if run.spec.lora and not needs_own_base(run) and _has_new_stops(run):
         say(
             "PEFT takes the base model's stop tokens, which lack the one that was trained. Pass "
@@ -124,16 +134,15 @@ def needs_own_base(run: Run) -> bool:
     return run.spec.lora is not None and not (weights and recognizes(weights))
 
 
-def _export_adapter(run: Run, own: OwnFiles) -> None:
-    folder, last = run.folder, run.folder.checkpoint(run.steps)
+def _export_adapter(run: Run, own: OwnFiles, last: Path) -> None:
+    folder = run.folder
     if needs_own_base(run):
         with own.replacing(folder.base) as staged:
             save_frozen(last, staged)
     base_name = str(folder.base) if needs_own_base(run) else run.source.name
     with own.replacing(folder.adapter) as staged:
         staged.mkdir()
-        merged = open_model(last).tensors if run.spec.trained_token_weights else {}
-        write_adapter(staged, open_training(last), run.spec, base_name, merged)
+        write_adapter(staged, last, run.spec, base_name, run.source.changes)
         files = run.source.assets.items()
         write_files(staged, {k: v for k, v in files if is_of_tokenizer(k) or k == GENERATION})
         with tempfile.TemporaryDirectory(dir=staged.parent) as beside_config, quietly():
@@ -142,8 +151,9 @@ def _export_adapter(run: Run, own: OwnFiles) -> None:
         pin_tokenizer(staged, tokenizer, run.spec.sizes.vocabulary)
 
 
-def _record(run: Run) -> dict[str, Any]:
-    return {"step": run.steps, "export_dtype": run.options.export_dtype}
+def _record(run: Run, step: int) -> dict[str, Any]:
+    record = {"step": step, "export_dtype": run.options.export_dtype}
+    return record if run.options.merge else record | {"merged": False}
 
 
 def _warn_of_rounding(report: Conversion, dtype: str) -> None:

@@ -16,12 +16,13 @@ from typing import TYPE_CHECKING, Any
 from shardwise.checkpoint import open_model, sources
 from shardwise.checkpoint.assets import collect, read_asset
 from shardwise.checkpoint.engine.files import Extent
+from shardwise.checkpoint.hf.folder import CONFIG
 from shardwise.checkpoint.settings import read_json
 from shardwise.console import warn
 from shardwise.data import load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.model.configs import model_class, quietly, text_config
-from shardwise.train.job.source import Origin
+from shardwise.train.job.inputs.model import StartingModel
 from shardwise.train.spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -41,15 +42,10 @@ def is_of_tokenizer(name: str) -> bool:
 
 
 def make_assets(
-    origin: Origin,
-    spec: TrainSpec,
-    tokenizer: "PreTrainedTokenizerBase",
-    *,
-    tokenizer_place: str | None,
-    template: Any,
-    stop_ids: Sequence[int],
+    model: StartingModel, spec: TrainSpec, template: Any, stop_ids: Sequence[int]
 ) -> dict[str, bytes]:
-    """`tokenizer_place` and `template` are given if they replace the model's own."""
+    """`template` is given if it replaces the model's own."""
+    origin, tokenizer, tokenizer_place = model.origin, model.tokenizer, model.options.tokenizer
     with tempfile.TemporaryDirectory(prefix="shardwise-") as scratch:
         folder = Path(scratch)
         if origin.config_file:
@@ -57,6 +53,9 @@ def make_assets(
             tokenizer_place = tokenizer_place or origin.tokenizer_place
         else:
             origin.stored.write_assets(folder)
+            _change_config(folder, spec.config, model.changes.settings(model.stored_config))
+        if (adapter := model.changes.adapter) and (adapter.folder / GENERATION).is_file():
+            shutil.copyfile(adapter.folder / GENERATION, folder / GENERATION)
         if tokenizer_place:
             for name in filter(is_of_tokenizer, _read_files(folder)):
                 (folder / name).unlink()
@@ -79,6 +78,16 @@ def write_files(folder: Path, files: Mapping[str, bytes]) -> None:
 def _read_files(folder: Path) -> dict[str, bytes]:
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def _change_config(folder: Path, config: "PreTrainedConfig", changed: Mapping[str, Any]) -> None:
+    text = text_config(config)
+    section = next((key for key in config.sub_configs if getattr(config, key) is text), "")
+    changed = {text.attribute_map.get(key, key): value for key, value in changed.items()}
+    with _editing(folder / CONFIG) as values:
+        if changed and section in values:
+            values[section] = values[section] | changed
+        values |= {k: v for k, v in changed.items() if k in vars(config) or section not in values}
 
 
 def _tokenizer_files(place: str) -> dict[str, bytes]:

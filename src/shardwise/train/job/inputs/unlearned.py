@@ -12,7 +12,7 @@ import torch
 from shardwise.checkpoint.engine.lazy import LazyTensor, chunks
 from shardwise.errors import UsageError
 from shardwise.model.configs import quietly
-from shardwise.train.job.source import Origin
+from shardwise.train.job.inputs.source import Origin
 from shardwise.train.spec import TrainSpec
 
 if TYPE_CHECKING:
@@ -35,8 +35,9 @@ def unlearned_tokens(
     if origin.config_file or not candidates:
         return []
     found = set(_new_to_model(origin, tokenizer, candidates, template))
-    for name in spec.token_weights:
-        found.update(_indistinct(origin.stored.tensors[name], candidates))
+    for weight in filter(None, map(origin.stored.tensors.get, spec.token_weights)):
+        if stored := [id_ for id_ in candidates if id_ < weight.shape[0]]:
+            found.update(_indistinct(weight, stored))
     return sorted(found)
 
 
@@ -67,8 +68,7 @@ def _new_to_model(
 
 def _indistinct(weight: LazyTensor, ids: Sequence[int]) -> list[int]:
     """The rows that are all but zero, or all but equal to another row."""
-    picked = (weight.narrow(0, id_, 1) for id_ in ids)
-    rows = torch.cat([row.load(row.box, torch.float32) for row in picked])
+    rows = weight.rows(ids)
     nearest, lengths = rows.norm(dim=1), []
     for box in chunks(weight.box):
         others = weight.load(box, torch.float32)

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -26,11 +26,12 @@ from shardwise.model.structure import aliases
 from shardwise.paths import expanded
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.metrics import are_own_metrics
+from shardwise.train.start.changes import Changes
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A folder with any of these was meant to hold weights, so a fault in them must not mean "fresh".
 _LIKE_WEIGHTS = re.compile(
     r"(?i).*\.(safetensors.*|(bin|pt[he]?|gg(uf|ml)|nemo|ckpt|h5|msgpack|onnx|np[yz]|distcp|pkl"
@@ -51,12 +52,13 @@ class Source:
     """The small files that checkpoints and the export carry. No save depends on a file for them."""
     fingerprint: str
     """Tells models apart by configuration and a sample of each tensor, wherever they lie."""
+    changes: Changes = field(default_factory=Changes)
 
 
 class Origin:
     """Fetches each part of a model only when it is asked for, so that weights can come last."""
 
-    def __init__(self, model: str, out: Path) -> None:
+    def __init__(self, model: str, out: Path | None) -> None:
         path = expanded(model)
         self.is_local = path.exists()
         self.name = str(path.absolute()) if self.is_local else model
@@ -83,8 +85,8 @@ class Origin:
         if not self.is_local:
             return self.name
         if not (self.config_file or recognizes(path)):
-            return self.name if self.stored.assets().keys() & {*_TOKENIZER_FILES} else None
-        return str(path) if any((path / name).is_file() for name in _TOKENIZER_FILES) else None
+            return self.name if self.stored.assets().keys() & {*TOKENIZER_FILES} else None
+        return str(path) if any((path / name).is_file() for name in TOKENIZER_FILES) else None
 
     def tokenizer(self) -> "PreTrainedTokenizerBase":
         """As `shardwise data` loads it. transformers repairs some by their name on the Hub."""
@@ -94,12 +96,13 @@ class Origin:
             return byte_tokenizer()
         raise UsageError(f"{self.stored.path} has no tokenizer. Name one with --tokenizer.")
 
-    def source(self, assets: Mapping[str, bytes]) -> Source:
+    def source(self, assets: Mapping[str, bytes], changes: Changes) -> Source:
         if self.config_file:
             values = read_json(Extent.of(self.config_file))
             return Source(self.name, None, assets, _fingerprint(values, None))
         fingerprint = _fingerprint(self.stored.config, self.stored)
-        return Source(self.name, Path(self.stored.path).resolve(), assets, fingerprint)
+        fingerprint += changes.adapter.fingerprint() if changes.adapter else ""
+        return Source(self.name, Path(self.stored.path).resolve(), assets, fingerprint, changes)
 
     def check_fits(self, model: nn.Module) -> None:
         """All of the model must be stored, and nothing more but what transformers ignores."""
@@ -131,7 +134,7 @@ def load_config(model: str | None) -> "PreTrainedConfig":
     return make_config(open_model(path).config, model)
 
 
-def _config_alone(path: Path, out: Path) -> Path | None:
+def _config_alone(path: Path, out: Path | None) -> Path | None:
     if path.is_file():
         return path if path.suffix.lower() == ".json" else None
     # The Hub's cache holds only the files that were asked for so far.

@@ -1,7 +1,7 @@
 """The tensors of step 0, described and not held: each rank reads or draws only its own part."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from shardwise.checkpoint import open_model
 from shardwise.checkpoint.engine.computed import InMemory, Zeros
 from shardwise.checkpoint.engine.lazy import LazyTensor, read_part
+from shardwise.checkpoint.engine.output import Progress
 from shardwise.layout import Part
 from shardwise.model import initialization
 from shardwise.model.experts import factor_names
 from shardwise.parallel.state import LocalShard
-from shardwise.train.fresh import Drawn
 from shardwise.train.spec import TrainSpec
+from shardwise.train.start.fresh import Drawn
 from shardwise.train.token_rows import picker
 
 
@@ -35,9 +36,23 @@ def initial_tensors(spec: TrainSpec, weights: Path | None) -> dict[str, LazyTens
     return tensors
 
 
-def fill_parameters(shards: Iterable[LocalShard], tensors: dict[str, LazyTensor]) -> None:
-    for shard in shards:
-        read_part(shard.name, tensors[shard.name], shard.part, shard.local)
+def fill_parameters(
+    shards: Sequence[LocalShard], tensors: dict[str, LazyTensor], progress: Progress | None = None
+) -> None:
+    read_parts(
+        [(held.name, tensors[held.name], held.part, held.local) for held in shards], progress
+    )
+
+
+def read_parts(
+    wanted: Sequence[tuple[str, LazyTensor, Part, Tensor]], progress: Progress | None
+) -> None:
+    done, total = 0, sum(out.nbytes for *_, out in wanted)
+    for name, tensor, part, out in wanted:
+        read_part(name, tensor, part, out)
+        done += out.nbytes
+        if progress:
+            progress(done, total)
 
 
 def load_buffers(stage: nn.Module, tensors: dict[str, LazyTensor]) -> None:

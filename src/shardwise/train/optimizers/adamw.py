@@ -1,6 +1,5 @@
-"""AdamW on the elements that this rank holds, and its learning rate."""
+"""AdamW on the elements that this rank holds."""
 
-import math
 from collections.abc import Sequence
 
 import torch
@@ -10,25 +9,9 @@ from torch.optim.adamw import adamw
 from shardwise.model import facts
 from shardwise.ops import native
 from shardwise.parallel.state import LocalShard, clip_factor, clip_gradients
-from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
-
-
-def learning_rate(options: TrainOptions, step: int) -> float:
-    """Rises to the peak at step `warmup`, and falls to `min_lr_ratio` of it at the last step."""
-    assert options.lr is not None and options.steps is not None and options.warmup is not None
-    peak = max(options.warmup, 1)
-    if step <= peak:
-        return options.lr * step / peak
-    progress = (step - peak) / (options.steps - peak)
-    left = {
-        "cosine": (1 + math.cos(math.pi * progress)) / 2,
-        "linear": 1 - progress,
-        "constant": 1.0,
-    }[options.schedule]
-    return options.lr * (options.min_lr_ratio + (1 - options.min_lr_ratio) * left)
 
 
 class AdamW:

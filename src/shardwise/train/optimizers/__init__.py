@@ -1,0 +1,1 @@
+"""The optimizers. Their state lies exactly like their parameters, so any layout can resume it."""

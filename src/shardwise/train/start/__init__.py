@@ -1,0 +1,1 @@
+"""The weights of step 0: stored or fresh, with an adapter and added tokens."""

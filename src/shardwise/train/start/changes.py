@@ -1,0 +1,89 @@
+"""What a run changes in its stored model before step 1: an adapter, and added tokens."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+
+from shardwise.checkpoint.engine.computed import Patched
+from shardwise.checkpoint.engine.lazy import LazyTensor
+from shardwise.errors import UsageError
+from shardwise.model.configs import setting, text_config
+from shardwise.model.structure import within
+from shardwise.train.spec import TrainSpec
+from shardwise.train.start.adapter import PeftAdapter
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+
+@dataclass(frozen=True)
+class Changes:
+    adapter: PeftAdapter | None = None
+    new_tokens: Mapping[int, Sequence[int]] = field(default_factory=dict)
+    """Each added token's id, with the ids that spelled it before."""
+
+    @property
+    def tokens(self) -> list[int]:
+        """Those whose rows are not the stored model's."""
+        return sorted({*self.new_tokens, *(self.adapter.tokens if self.adapter else ())})
+
+    def settings(self, config: "PreTrainedConfig") -> dict[str, int]:
+        """The keys of the stored model's configuration that get another value."""
+        adapter, changed = self.adapter, dict[str, int]()
+        needed = max([adapter.vocabulary if adapter else 0, *(id_ + 1 for id_ in self.new_tokens)])
+        if needed > setting(config, ["vocab_size"]):
+            changed["vocab_size"] = needed
+        if adapter and adapter.untied:
+            changed["tie_word_embeddings"] = False
+        return changed
+
+    def config(self, stored: "PreTrainedConfig") -> "PreTrainedConfig":
+        config = copy.deepcopy(stored)
+        for key, value in self.settings(stored).items():
+            setattr(text_config(config), key, value)
+            if key in vars(config):
+                setattr(config, key, value)
+        return config
+
+    def tensors(self, spec: TrainSpec, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
+        """Those that differ from the stored model's, and an adapter's factors."""
+        changed = self.adapter.tensors(spec, base) if self.adapter else {}
+        for name in _by_token(spec) if self.new_tokens else ():
+            before, ids = changed.get(name, base.get(name)), list(self.new_tokens)
+            assert before
+            # The mean of its pieces is a row of the usual size, and no two tokens start alike.
+            means = [before.rows(pieces).mean(0) for pieces in self.new_tokens.values()]
+            changed[name] = Patched(before, spec.shapes[name][0], ids, torch.stack(means))
+        for name, shape in spec.shapes.items():
+            if (found := (changed.get(name) or base[name]).shape) != tuple(shape):
+                raise UsageError(
+                    f"With the adapter or the added tokens, the model needs {name} with shape "
+                    f"{list(shape)}, but there is one of {list(found)}."
+                )
+        return changed
+
+
+def add_tokens(
+    tokenizer: "PreTrainedTokenizerBase", texts: Sequence[str], vocabulary: int
+) -> dict[int, list[int]]:
+    """Adds those that the tokenizer lacks, and returns `Changes.new_tokens`."""
+    from tokenizers import AddedToken
+
+    known, spelled = tokenizer.get_vocab(), copy.deepcopy(tokenizer)
+    tokenizer.add_tokens([AddedToken(x, normalized=False) for x in dict.fromkeys(texts)])
+    new = {id_: x for x, id_ in tokenizer.get_vocab().items() if x not in known}
+    # Some tokenizers have a token or two past the model's rows already.
+    for id_ in range(vocabulary, max(new, default=0)):
+        new.setdefault(id_, "")
+    pieces = {id_: spelled.encode(text, add_special_tokens=False) for id_, text in new.items()}
+    return {id_: [x for x in its if x < vocabulary] or [0] for id_, its in sorted(pieces.items())}
+
+
+def _by_token(spec: TrainSpec) -> list[str]:
+    """The weights and biases of the embedding and the head."""
+    modules = list(filter(None, (spec.structure.embedding, spec.structure.head)))
+    shapes = {name: shape for name, shape in spec.shapes.items() if within(name, modules)}
+    return [name for name, shape in shapes.items() if shape and shape[0] >= spec.sizes.vocabulary]
