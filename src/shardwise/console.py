@@ -57,7 +57,7 @@ def progress(stream: TextIO, *, first: float, every: float) -> Iterator[Show]:
     """A live bar on a terminal. A log gets a line after `first` seconds, and then now and then."""
     outlet, due = _Outlet(stream), time.monotonic() + first
     columns = bars.BarColumn(bar_width=20), bars.TextColumn("{task.description}", markup=False)
-    console = Console(file=cast(TextIO, outlet), highlight=False)
+    console = Console(file=cast(TextIO, outlet), highlight=False, force_jupyter=False)
     bar = bars.Progress(*columns, console=console, transient=True)
     task, is_live = bar.add_task("", total=None), outlet.isatty()
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from shardwise import UsageError
 from shardwise.train.job.metrics import read_metrics
 from tests.compatibility.runs import OPTIONS, RUNS, first_weights
 from tests.models import FAMILY_NAMES
@@ -38,3 +39,14 @@ def test_a_stored_run_resumes_to_its_stored_metrics_and_export(tmp_path, name):
 def test_a_seed_gives_the_weights_and_factors_that_it_gave(tmp_path, family):
     expected = json.loads((STORED / "first_weights.json").read_text())[family]
     assert first_weights(Workshop(tmp_path), family, lora=2) == expected
+
+
+@pytest.mark.parametrize(
+    "change",
+    [{"optimizer": "muon"}, {"freeze": "head"}, {"objective": lambda logprobs, _: logprobs.sum()}],
+    ids=lambda change: next(iter(change)),
+)
+def test_an_option_that_a_stored_run_did_not_know_cannot_change_it_unseen(tmp_path, change):
+    out, data = shutil.copytree(STORED / "full", tmp_path / "run"), STORED / "train.jsonl"
+    with pytest.raises(UsageError, match=next(iter(change))):
+        Workshop(tmp_path).train(STORED / "mixtral", out, data=data, **OPTIONS, **change)

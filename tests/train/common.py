@@ -8,9 +8,13 @@ from unittest import mock
 
 import pytest
 import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.checkpoint import open_training
 from shardwise.data import DataOptions, byte_tokenizer, prepare, rows_for_step
+from shardwise.data.read.sources import Named
 from shardwise.options import flag
 from shardwise.train.job import entry
 from shardwise.train.job.metrics import read_metrics
@@ -34,6 +38,18 @@ def write_samples(path, count, seed):
             chat = {"messages": [{"role": role, "content": text} for role, text in turns]}
             file.write(json.dumps(chat if rng.random() < 0.6 else {"text": words(11)}) + "\n")
     return str(path)
+
+
+def pairs(count, seed=0):
+    """Preference pairs whose three parts all differ in length."""
+    rng = random.Random(seed)
+
+    def turn(role):
+        words = rng.choices(["ab", "cde", "f", "ghij", "k"], k=rng.randint(1, 4))
+        return [{"role": role, "content": " ".join(words)}]
+
+    roles = {"prompt": "user", "chosen": "assistant", "rejected": "assistant"}
+    return [{part: turn(role) for part, role in roles.items()} for _ in range(count)]
 
 
 def held_to_nccls_rules(launch):
@@ -91,9 +107,13 @@ class Workshop:
         values = self.values(model, out, **options) | {"data": self.data}
         return [word for name, value in values.items() for word in (flag(name), str(value))]
 
+    def dataset(self, data, **options):
+        given = Named(data, "data") if isinstance(data, list) else data
+        return prepare(given, byte_tokenizer(), DataOptions(seq_len=DEFAULTS["seq_len"], **options))
+
     def documents(self, step):
         """The (ids, labels) of each document in a step's batch."""
-        dataset = prepare(self.data, byte_tokenizer(), DataOptions(seq_len=DEFAULTS["seq_len"]))
+        dataset = self.dataset(self.data)
         rows = rows_for_step(
             len(dataset), seed=DEFAULTS["seed"], step=step, batch=DEFAULTS["batch"]
         )
@@ -120,6 +140,21 @@ def mean_loss(model, rows):
     return total / tokens
 
 
+def load(folder):
+    return AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
+    )
+
+
+def stored(out, prefix=""):
+    """The newest checkpoint's tensors whose names begin so, without that beginning."""
+    checkpoint = open_training(out)
+    tensors = {name: checkpoint.tensor(name) for name in checkpoint.shapes}
+    return {
+        n.removeprefix(prefix): x.load(x.box) for n, x in tensors.items() if n.startswith(prefix)
+    }
+
+
 def metrics(out):
     return read_metrics(out / "metrics.jsonl")
 
@@ -134,3 +169,14 @@ def assert_same_trajectory(out, expected, rel=1e-4):
     for name in ("loss", "aux_loss", "grad_norm", "eval_loss"):
         ours, theirs = ([r[name] for r in metrics(run) if name in r] for run in (out, expected))
         assert ours == pytest.approx(theirs, rel=rel, abs=0), name
+
+
+def name_of(value):
+    if isinstance(value, dict):
+        return "-".join(key if n is True else f"{key}{n}" for key, n in value.items())
+    return None
+
+
+def assert_same_weights(out, expected, atol=1e-5):
+    ours, theirs = (load_file(folder / "model" / "model.safetensors") for folder in (out, expected))
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=atol)

@@ -12,13 +12,7 @@ from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_fun
 
 from shardwise.data import DataOptions, byte_tokenizer, prepare
 from tests.models import FAMILY_NAMES
-from tests.train.common import DEFAULTS, MOE, column, documents_of, mean_loss, metrics
-
-
-def load(folder):
-    return AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager"
-    )
+from tests.train.common import DEFAULTS, MOE, column, documents_of, load, mean_loss, metrics
 
 
 @pytest.mark.parametrize("family", FAMILY_NAMES)

@@ -1,11 +1,16 @@
 """Every layout gives the trajectory and the weights of one process."""
 
 import pytest
-import torch
-from safetensors.torch import load_file
 
 from tests.models import FAMILY_NAMES
-from tests.train.common import DENSE, MOE, assert_same_trajectory, column
+from tests.train.common import (
+    DENSE,
+    MOE,
+    assert_same_trajectory,
+    assert_same_weights,
+    column,
+    name_of,
+)
 
 # CI takes these on the family named, and the exhaustive run on both.
 BOTH = [
@@ -40,17 +45,6 @@ CASES = [
     *((*case, 3) for case in BOTH + ONE),
     *(pytest.param(*case, 10, marks=pytest.mark.exhaustive) for case in EVERY),
 ]
-
-
-def name_of(value):
-    if isinstance(value, dict):
-        return "-".join(key if n is True else f"{key}{n}" for key, n in value.items())
-    return None
-
-
-def assert_same_weights(out, expected):
-    ours, theirs = (load_file(folder / "model" / "model.safetensors") for folder in (out, expected))
-    torch.testing.assert_close(ours, theirs, rtol=0, atol=1e-5)
 
 
 @pytest.mark.parametrize(("family", "layout", "steps"), CASES, ids=name_of)

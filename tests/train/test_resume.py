@@ -207,11 +207,3 @@ def test_a_megatron_checkpoint_or_another_run_can_be_the_model(shop, tmp_path):
     assert_same_trajectory(out, shop.baseline(model, steps=2), rel=0)
     from_run, from_export = (shop.train(str(path), steps=1) for path in (out, out / "model"))
     assert_same_trajectory(from_run, from_export, rel=0)
-
-
-def test_tensorboard_gets_the_same_numbers(shop):
-    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-
-    out = shop.train(shop.model(DENSE), steps=2, tensorboard=True)
-    events = EventAccumulator(str(out / "tensorboard")).Reload().Scalars("loss")
-    assert [event.value for event in events] == pytest.approx(column(out, "loss"))

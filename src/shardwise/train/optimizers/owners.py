@@ -47,14 +47,18 @@ Holding = Mapping[str, tuple[Part, bool]]
 
 def assign_units(holdings: Sequence[Holding]) -> Iterator[Unit]:
     """The same on every rank. Each goes to that of its holders which has the least work so far."""
-    work = collections.Counter[int]()
+    work, runs = collections.Counter[int](), []
     for name in sorted({name for holding in holdings for name in holding}):
         holders = [(rank, *its[name]) for rank, its in enumerate(holdings) if name in its]
-        for pieces in _runs(holders):
-            owner = min((piece.rank for piece in pieces), key=work.__getitem__)
-            shape = pieces[0].part.shape
-            work[owner] += math.prod(shape) * min(shape[-2:])
-            yield Unit(name, owner, pieces)
+        runs += [(name, pieces) for pieces in _runs(holders)]
+    # Those with the least choice go first, and the others even out what is left.
+    for name, pieces in sorted(runs, key=lambda run: len(run[1])):
+        owner, shape = (
+            min((piece.rank for piece in pieces), key=work.__getitem__),
+            pieces[0].part.shape,
+        )
+        work[owner] += math.prod(shape) * min(shape[-2:])
+        yield Unit(name, owner, pieces)
 
 
 def _runs(holders: list[tuple[int, Part, bool]]) -> Iterator[tuple[Piece, ...]]:

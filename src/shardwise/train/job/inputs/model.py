@@ -97,7 +97,7 @@ def find_reference(model: StartingModel, source: Source) -> Source | None:
 
 
 def _of_network(config: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in config.items() if not _OF_NO_EFFECT.fullmatch(key)}
+    kept = {key: value for key, value in config.items() if not _OF_NO_EFFECT.fullmatch(str(key))}
     return {key: _of_network(x) if isinstance(x, dict) else x for key, x in kept.items()}
 
 

@@ -1,0 +1,243 @@
+"""Going on from PEFT's adapters, and what trains beside LoRA or in place of everything."""
+
+import json
+
+import pytest
+import torch
+from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from transformers import AutoTokenizer
+
+import shardwise as sw
+from shardwise.data import byte_tokenizer
+from tests.train.common import (
+    DENSE,
+    MOE,
+    assert_same_trajectory,
+    assert_same_weights,
+    column,
+    load,
+    mean_loss,
+)
+
+EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
+QV = {"target_modules": ["q_proj", "v_proj"]}
+ADAPTERS = {
+    "all linear": ("llama", {"target_modules": "all-linear", "lora_dropout": 0.1}),
+    "rslora on one layer": (
+        "phi3",
+        {"target_modules": ["qkv_proj"], "use_rslora": True, "layers_to_transform": [1]},
+    ),
+    "transposed": ("gpt2", {"target_modules": ["c_attn", "c_fc"], "fan_in_fan_out": True}),
+    "experts": (MOE, QV | {"target_parameters": EXPERTS}),
+    "one of the experts' weights": ("mixtral", QV | {"target_parameters": EXPERTS[:1]}),
+    "experts by their old names": (
+        "qwen3_moe",
+        {"target_modules": ["q_proj", "gate_proj", "up_proj"]},
+    ),
+    "ranks": ("llama", QV | {"rank_pattern": {"v_proj": 6}, "alpha_pattern": {"v_proj": 10}}),
+    "saved modules": ("llama", QV | {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "a tied head alone": (DENSE, QV | {"modules_to_save": ["lm_head"]}),
+    "a tied pair, apart": (DENSE, QV | {"modules_to_save": ["embed_tokens", "lm_head"]}),
+    "a tied pair": (DENSE, QV | {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tokens": (DENSE, QV | {"trainable_token_indices": [97, 32]}),
+    "tokens, untied": (
+        "llama",
+        QV | {"trainable_token_indices": {"embed_tokens": [97], "lm_head": [98, 32]}},
+    ),
+    "resized": ("llama", QV),
+}
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
+
+
+def make_adapter(base, folder, settings, rows=None):
+    """Every weight that it trains is moved, as training would."""
+    torch.manual_seed(0)
+    model = load(base)
+    if rows:
+        model.resize_token_embeddings(rows, mean_resizing=False)
+    model = get_peft_model(model, LoraConfig(r=3, lora_alpha=5, task_type="CAUSAL_LM", **settings))
+    with torch.no_grad():
+        for parameter in (p for p in model.parameters() if p.requires_grad):
+            parameter.add_(0.1 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    return model.eval()
+
+
+@pytest.mark.parametrize("name", ADAPTERS)
+def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, tmp_path, name):
+    (family, settings), rows = ADAPTERS[name], 272 if name == "resized" else None
+    theirs = make_adapter(shop.model(family), tmp_path, settings, rows)
+    run = shop.run(tmp_path, steps=2, router_loss=0.0)
+    (loss := mean_loss(theirs, shop.documents(1))).backward()
+    assert run.metrics[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
+    if "tokens" not in name:  # Our rows are stored at another scale.
+        norm = torch.nn.utils.get_total_norm(
+            [p.grad for p in theirs.parameters() if p.requires_grad]
+        )
+        assert run.metrics[0]["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+    base, ids = load(shop.model(family)), torch.tensor([[257, 97, 98, 32, 99, 97]])
+    base.resize_token_embeddings(rows)
+    merged = load(run.model)(ids).logits
+    torch.testing.assert_close(PeftModel.from_pretrained(base, run.adapter)(ids).logits, merged)
+    assert not torch.allclose(merged, theirs(ids).logits, atol=1e-3)
+    again = sw.evaluate(model=run.adapter, data=shop.held_out, seq_len=46)
+    assert again == pytest.approx(
+        sw.evaluate(model=run.model, data=shop.held_out, seq_len=46), rel=1e-5
+    )
+
+
+@pytest.mark.parametrize(
+    ("settings", "options", "message"),
+    [
+        ({"use_dora": True}, {}, "use_dora"),
+        ({"bias": "all"}, {}, "bias='all'"),
+        ({"lora_bias": True}, {}, "lora_bias"),
+        ({"init_lora_weights": "pissa"}, {}, "init_lora_weights='pissa'"),
+        ({"alora_invocation_tokens": [5]}, {}, "alora_invocation_tokens"),
+        ({"layer_replication": [(0, 2), (1, 3)]}, {}, "layer_replication"),
+        ({"rank_pattern": {"v_proj": 6}}, {}, "rank_pattern"),
+        ({"target_modules": ["q_proj", "lm_head"]}, {}, "LoRA on lm_head.weight"),
+        ({"target_modules": ["q_proj", "embed_tokens"]}, {}, "lora_embedding_A"),
+        ({}, {"lora": 8}, "--lora is 8, but the adapter .* has 3"),
+        ({}, {"freeze": "layers.0"}, "layers.0.self_attn.q_proj.*--freeze"),
+        ({}, {"lora_targets": "attention"}, "no LoRA on k_proj"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(shop, tmp_path, settings, options, message):
+    make_adapter(shop.model("llama"), tmp_path / "adapter", QV | settings)
+    with pytest.raises(sw.UsageError, match=message):
+        shop.train(tmp_path / "adapter", tmp_path / "run", **options)
+    assert not (tmp_path / "run").exists()
+
+
+def test_an_option_that_peft_adds_later_and_a_base_that_moved_are_named(shop, tmp_path):
+    make_adapter(shop.model("llama"), tmp_path, QV)
+    expected, file = shop.train(tmp_path, steps=1), tmp_path / "adapter_config.json"
+    config = json.loads(file.read_text()) | {"base_model_name_or_path": str(tmp_path / "gone")}
+    file.write_text(json.dumps(config | {"use_novelty": True}))
+    with pytest.raises(sw.UsageError, match="use_novelty"):
+        shop.train(tmp_path)
+    file.write_text(json.dumps(config))
+    with pytest.raises(sw.UsageError, match=r"gone does not exist.*--base"):
+        shop.train(tmp_path)
+    with pytest.raises(sw.UsageError, match="no lora_B of shape"):
+        shop.train(tmp_path, base=shop.model("llama", num_key_value_heads=2))
+    assert_same_trajectory(shop.train(tmp_path, steps=1, base=shop.model("llama")), expected, rel=0)
+
+
+def changed(out, start):
+    before = load(start).state_dict()
+    return {
+        name for name, x in load(out / "model").state_dict().items() if not x.equal(before[name])
+    }
+
+
+def test_frozen_weights_stay_to_the_bit_and_the_rest_train_as_in_a_plain_loop(shop):
+    folder = shop.model("llama")
+    options = {"freeze": "embedding,layers.0-1", "unfreeze": "layers.1.mlp.*_proj", "steps": 1}
+    model = load(folder)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(
+            name.startswith(("model.layers.1.mlp", "model.layers.2", "model.norm", "lm"))
+        )
+    mean_loss(model, shop.documents(1)).backward()
+    trained = {name: p.grad for name, p in model.named_parameters() if p.requires_grad}
+    norm = torch.nn.utils.get_total_norm(trained.values()).item()
+    assert column(shop.train(folder, **options), "grad_norm") == pytest.approx([norm], rel=1e-5)
+    in_bf16 = shop.train(folder, dtype="bf16", export_dtype="fp32", **options)
+    assert changed(in_bf16, folder) == trained.keys()
+
+
+def test_beside_lora_freezing_takes_targets_away_and_unfreezing_trains_whole(shop):
+    options = {
+        "lora": 2,
+        "lora_targets": "q_proj",
+        "freeze": "layers.0",
+        "unfreeze": "head,model.norm",
+    }
+    expected = {f"model.layers.{n}.self_attn.q_proj.weight" for n in (1, 2)}
+    expected |= {"model.embed_tokens.weight", "lm_head.weight", "model.norm.weight"}
+    assert changed(shop.train(shop.model(DENSE), steps=2, **options), shop.model(DENSE)) == expected
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"freeze": "embed_token"}, "Did you mean 'embed_tokens'"),
+        ({"freeze": "*"}, "nothing to train"),
+        ({"unfreeze": "head"}, "needs --lora or --freeze"),
+        ({"lora": 2, "unfreeze": "bias"}, "only whole modules"),
+        ({"lora": 2, "freeze": "layers"}, "no target"),
+        ({"merge": False}, "needs --lora"),
+    ],
+)
+def test_a_choice_of_weights_that_makes_no_sense_is_refused(shop, options, message):
+    with pytest.raises(sw.UsageError, match=message):
+        shop.train(shop.model(DENSE), **options)
+
+
+NEW = {"add_tokens": ["cde", "ghij", "<|end|>"]}
+
+
+@pytest.mark.parametrize(
+    ("family", "rows", "options"),
+    [
+        (DENSE, 263, {}),
+        (DENSE, 263, {"lora": 2}),
+        ("llama", 270, {"lora": 2}),
+        ("phi", 263, {"lora": 2}),
+        ("llama", 263, {"lora": 2, "unfreeze": "embedding,head"}),
+    ],
+)
+def test_added_tokens_start_as_the_mean_of_their_pieces_and_train(shop, family, rows, options):
+    folder = shop.model(family, vocab_size=rows)
+    run = shop.run(folder, steps=2, lr=1e-4, **NEW, **options)
+    tokenizer, model, base = AutoTokenizer.from_pretrained(run.model), load(run.model), load(folder)
+    ids = tokenizer("ab cde ghij", return_tensors="pt").input_ids
+    first = len(AutoTokenizer.from_pretrained(folder))  # Qwen's class adds one past the rows.
+    assert ids.tolist() == [[97, 98, 32, first, 32, first + 1]]
+    for get in ("get_input_embeddings", "get_output_embeddings"):
+        ours, before = (getattr(each, get)().weight for each in (model, base))
+        assert len(ours) == max(rows, first + 2)
+        moved = (ours[first] - before[byte_tokenizer().encode("cde")].mean(0)).abs().max()
+        assert 0 < moved < 2e-3
+    if run.adapter:
+        adapted = AutoPeftModelForCausalLM.from_pretrained(run.adapter)
+        torch.testing.assert_close(adapted(ids).logits, model(ids).logits)
+        again = sw.evaluate(model=run.adapter, data=shop.held_out, seq_len=46)
+        assert again == pytest.approx(
+            sw.evaluate(model=run.model, data=shop.held_out, seq_len=46), rel=1e-5
+        )
+
+
+@pytest.mark.parametrize(
+    ("options", "first", "second"),
+    [
+        ({"freeze": "embedding,layers.0,experts", **NEW}, {"dp": 2, "ep": 2}, {"pp": 3}),
+        ({"lora": 2, "unfreeze": "head,norm", **NEW}, {"tp": 2, "pp": 2}, {"dp": 2}),
+        ({"adapter": QV | {"target_parameters": EXPERTS}, **NEW}, {"tp": 2}, {"ep": 2}),
+    ],
+    ids=["frozen", "beside lora", "adapter"],
+)
+def test_any_layout_and_any_resume_give_one_process(shop, tmp_path, options, first, second):
+    options, model = options | {"steps": 4, "eps": 1e-4}, shop.model(MOE)
+    if settings := options.pop("adapter", None):
+        make_adapter(model, model := tmp_path, settings)
+    out = shop.train(model, stop_at=2, **options, **first)
+    shop.train(model, out, **options, **second)
+    assert_same_trajectory(out, expected := shop.train(model, **options))
+    assert_same_weights(out, expected)
+
+
+def test_the_adapter_can_be_exported_alone_and_merged_later(shop, capsys):
+    options, out = {"lora": 2, "steps": 2}, shop.new_folder()
+    run = shop.run(shop.model(DENSE), out, merge=False, **options)
+    assert (run.model, run.adapter) == (None, out / "adapter")
+    assert not (out / "model").exists()
+    assert shop.run(shop.model(DENSE), out, merge=False, **options) == run
+    assert "This run is finished" in capsys.readouterr().out
+    shop.run(shop.model(DENSE), out, **options)
+    assert_same_weights(out, shop.baseline(shop.model(DENSE), **options), atol=0)
+    with pytest.raises(sw.UsageError, match="--model lies in"):
+        shop.run(out / "adapter", out, allow_changes=True, steps=3)
