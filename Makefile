@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := counts gmm experts softmax attention runtime
-SLOW_BENCHMARKS := training agreement checkpoint data plan trial
+SLOW_BENCHMARKS := training dpo agreement checkpoint data plan trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
 OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)
@@ -17,7 +17,7 @@ ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_
 	$(BIN)/python -m pytest -p xdist -n 2
 floor = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
-.PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models
+.PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models reference
 .PHONY: bench bench-all gpu-check gpu-deps tpu-check constraints
 
 demo: .venv/product
@@ -63,6 +63,9 @@ test-torchax: | $(BIN)/python
 
 models: .venv/tools
 	OMP_NUM_THREADS=1 $(BIN)/python -m scripts.models $(TYPES)
+
+reference: .venv/tools
+	$(BIN)/python -m scripts.reference > docs/reference.md
 
 bench: .venv/tools
 	for name in $(BENCHMARKS); do $(BIN)/python -m benchmarks.$$name || exit; done

@@ -14,7 +14,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import harness
 from benchmarks.gpu_report import DEVICE, report
-from shardwise.data import Batch
+from shardwise.data import Batch, Dataset
 from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.trainer import Trainer
@@ -56,7 +56,7 @@ TINY = {"tiny": ("tiny", config("mixtral", 64, 32, 32, 1, 2, 1, num_local_expert
 LR = 1e-5
 
 
-class Rows:
+class Rows(Dataset):
     """A data set of random tokens, one document a row."""
 
     def __init__(self, rows, length, vocabulary):

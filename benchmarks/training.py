@@ -17,7 +17,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks import harness
 from shardwise.checkpoint import open_model
-from shardwise.data import Batch
+from shardwise.data import Batch, Dataset
 from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.start.initial import fill_parameters, initial_tensors
@@ -45,7 +45,7 @@ WORKS = {
 }
 
 
-class OneRow:
+class OneRow(Dataset):
     """A data set of one row of random tokens, all of one document."""
 
     def __init__(self, tokens, vocabulary):

@@ -40,7 +40,7 @@ CHECKS = {
 # Steps that share the GPU must end by this share of the time, to leave some for the benchmarks.
 SHARED_TIME = 0.6
 # Tried first, so that a missing package costs seconds of a rented machine and not the whole check.
-_IMPORTS = "import shardwise.cli.main, shardwise.train.job.loop"
+_IMPORTS = "import cloudpickle, shardwise.cli.main, shardwise.train.job.loop"
 
 
 class Session:

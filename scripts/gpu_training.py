@@ -45,6 +45,14 @@ class Training(NamedTuple):
     ranks: int = 1
     resumes: bool = False
     has_compiler: bool = True
+    objective: str = "sft"
+    optimizer: str = "adamw"
+
+    @property
+    def baseline(self):
+        """The same run in fp32 and on one process."""
+        kept = {name: getattr(self, name) for name in ("lora", "objective", "optimizer")}
+        return Training(self.model, "fp32", **kept)
 
 
 TRAININGS = {
@@ -54,9 +62,11 @@ TRAININGS = {
     "LoRA in bf16": Training("mixtral", "bf16", lora=8),
     "sinks": Training("gpt_oss", "fp32"),
     "soft caps": Training("gemma2", "bf16"),
+    "DPO": Training("mixtral", "fp32", objective="dpo", resumes=True),
     "without Triton": Training("mixtral", "bf16", has_compiler=False),
     "NCCL ep": Training("mixtral", "fp32", "--ep 2 --micro-batch 1", ranks=2, resumes=True),
     "NCCL dp": Training("mixtral", "bf16", "--dp 2 --micro-batch 1", ranks=2),
+    "NCCL Muon": Training("mixtral", "fp32", "--ep 2", ranks=2, optimizer="muon"),
     "NCCL tp": Training("gemma2", "fp32", "--tp 2 --sequence-parallel", ranks=2),
     "NCCL pp and ep": Training("mixtral", "fp32", "--pp 2 --ep 2", ranks=4),
 }
@@ -70,10 +80,14 @@ class Trainings:
             (self.folder / kind).mkdir(parents=True)
             config = {"model_type": kind, **SIZES, **settings}
             (self.folder / kind / "config.json").write_text(json.dumps(config))
-        texts = (" ".join(f"{n} x {i} = {n * i}." for i in range(1 + n % 7)) for n in range(100))
-        lines = (json.dumps({"text": text}) + "\n" for text in texts)
-        (self.folder / "data.jsonl").write_text("".join(lines))
-        self._baselines = {(run.model, run.lora): threading.Lock() for run in TRAININGS.values()}
+        texts = [" ".join(f"{n} x {i} = {n * i}." for i in range(1 + n % 7)) for n in range(100)]
+        rows = {
+            "sft": [{"text": text} for text in texts],
+            "dpo": [{"prompt": "?", "chosen": text, "rejected": text[::-2]} for text in texts],
+        }
+        for name, its in rows.items():
+            (self.folder / f"{name}.jsonl").write_text("\n".join(map(json.dumps, its)))
+        self._baselines = {run.baseline: threading.Lock() for run in TRAININGS.values()}
 
     def steps(self):
         names = ["NCCL tp"] if self.session.rehearse else reversed(TRAININGS)
@@ -98,10 +112,10 @@ class Trainings:
         return f"        within {worst:.0e} of the CPU"
 
     def _baseline(self, run):
-        name = f"baseline {run.model} {run.lora}"
-        with self._baselines[run.model, run.lora]:
+        name = f"baseline {run.model} {run.lora} {run.objective} {run.optimizer}"
+        with self._baselines[run.baseline]:
             if not (self.folder / name / "model").exists():
-                self._train(name, Training(run.model, "fp32", lora=run.lora), "--device", "cpu")
+                self._train(name, run.baseline, "--device", "cpu")
         return self._metrics(name)
 
     def _metrics(self, name):
@@ -113,7 +127,8 @@ class Trainings:
         """Rank 0's output."""
         command = [
             *("-m", "shardwise", "train", "--model", self.folder / run.model, "--lora", run.lora),
-            *("--data", self.folder / "data.jsonl", "--out", self.folder / name, "--timeout", 120),
+            *("--data", self.folder / f"{run.objective}.jsonl", "--out", self.folder / name),
+            *("--objective", run.objective, "--optimizer", run.optimizer, "--timeout", 120),
             *("--steps", STEPS, "--batch", 4, "--seq-len", 128, "--lr", 1e-3, *flags),
         ]
         if not run.has_compiler:

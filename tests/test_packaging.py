@@ -7,7 +7,8 @@ from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parents[1]
+from tests.manual import README, ROOT, TUTORIAL, blocks
+from tests.train.common import column
 
 
 def python(*arguments, cwd=ROOT, **environment):
@@ -40,11 +41,46 @@ def install_and_train(package, folder, **environment):
     return done.stderr
 
 
+def shell(script, folder, **environment):
+    """As a user's, but held to the versions that we test."""
+    pinned = {"PIP_CONSTRAINT": str(ROOT / "constraints.txt"), **environment}
+    done = subprocess.run(
+        ["bash", "-ec", script], cwd=folder, env=os.environ | pinned, capture_output=True, text=True
+    )
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done
+
+
+def as_script(block):
+    if block.language == "sh":
+        return block.code
+    reader = "python -" if block.language == "python" else f"cat > {block.file}"
+    return f"{reader} <<'END'\n{block.code}END\n"
+
+
 @pytest.mark.large
-def test_a_wheel_made_from_the_sdist_trains_on_the_native_kernels(tmp_path):
-    python("-c", f"from scikit_build_core import build; build.build_sdist({str(tmp_path)!r})")
-    python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, *tmp_path.glob("*.tar.gz"))
-    assert "Warning" not in install_and_train(*tmp_path.glob("*.whl"), tmp_path)
+@pytest.mark.parametrize("source", ["git", "wheel"])
+def test_the_tutorial_works_outside_the_checkout(tmp_path, source):
+    script = "".join(map(as_script, blocks(TUTORIAL)))
+    if source == "wheel":
+        python("-c", f"from scikit_build_core import build; build.build_sdist({str(tmp_path)!r})")
+        python(
+            "-m", "pip", "wheel", "--no-deps", "--wheel-dir", tmp_path, *tmp_path.glob("*.tar.gz")
+        )
+        script = script.replace('"git+$REPOSITORY"', "shardwise-*.whl")
+    done = shell(script, tmp_path, REPOSITORY=ROOT.as_uri())
+    print(done.stdout)
+    assert "kernels were not built" not in done.stderr
+    assert "\nI am Pebble. Keep rolling!\n" in done.stdout
+    assert column(tmp_path / "terse", "eval_accuracy")[-1] == 1
+    assert (tmp_path / "mood/adapter").is_dir()
+
+
+@pytest.mark.large
+def test_the_readmes_install_and_demo_work_in_a_clone(tmp_path):
+    (install,) = (block.code for block in blocks(README) if block.installs)
+    script = f"git clone --quiet {ROOT} clone\ncd clone\n{install}shardwise --version\nmake demo"
+    assert "Pebble" in shell(script, tmp_path).stdout
 
 
 @pytest.mark.large

@@ -52,9 +52,9 @@ def test_a_name_alone_makes_no_split(read, names):
 
 def test_eval_data_inside_the_folder_is_left_out_and_said(read):
     held_out = read(["a.jsonl", "b.jsonl"], "b.jsonl", is_held_out=True)
-    dataset = read([], held_out=held_out)
+    dataset = read([], held_out=[held_out])
     assert texts(dataset) == ["a.jsonl"] and "given as --eval-data: 1" in str(dataset.report)
-    assert "both trained on and held out" in str(read([], "b.jsonl", held_out=held_out).report)
+    assert "both trained on and held out" in str(read([], "b.jsonl", held_out=[held_out]).report)
 
 
 def test_a_file_is_read_once_under_all_its_names(read, tmp_path):

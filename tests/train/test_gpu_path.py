@@ -8,7 +8,7 @@ from shardwise.options import pick
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.options import TrainOptions
 from tests.gpu.device import needs_interpreter, on_triton
-from tests.train.common import DENSE, MOE, assert_same_trajectory
+from tests.train.common import DENSE, MOE, assert_same_trajectory, pairs
 
 SHORT = {"steps": 2, "batch": 1}
 
@@ -20,6 +20,16 @@ def test_a_lora_run_on_the_triton_kernels_follows_the_cpus(shop, monkeypatch):
     loaded = on_triton(monkeypatch)
     assert_same_trajectory(shop.train(model, lora=3, **SHORT), expected, rel=1e-5)
     assert loaded == {"attention", "experts", "fused"}
+
+
+@needs_interpreter
+def test_dpo_on_the_triton_kernels_follows_the_cpus(shop, monkeypatch):
+    model = shop.model(DENSE, num_hidden_layers=1, num_attention_heads=3)
+    options = {"objective": "dpo", "data": pairs(1), "eps": 1e-4, **SHORT}
+    expected = shop.train(model, **options)
+    loaded = on_triton(monkeypatch)
+    assert_same_trajectory(shop.train(model, **options), expected)
+    assert loaded == {"attention", "fused"}
 
 
 @pytest.fixture

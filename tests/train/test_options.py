@@ -56,7 +56,6 @@ def test_a_config_file_gives_what_flags_would(tmp_path, name, text):
         ("batch: 0", "--batch 0 must be"),
         ("lr: nan", "finite"),
         ("steps: 1\nepochs: 1", "Give one"),
-        ("lora_alpha: 4", "Add --lora"),
     ],
 )
 def test_a_mistake_in_a_config_file_is_named(tmp_path, text, message):
@@ -104,6 +103,7 @@ def test_length_in_epochs(shop):
     [
         (DENSE, {"data": ("absent.jsonl",)}, "absent.jsonl does not exist"),
         (DENSE, {"ep": 2}, "has none"),
+        (DENSE, {"lora_alpha": 4}, "Add --lora"),
         (DENSE, {"pp": 4}, "3 layers"),
         (DENSE, {"pp": 2, "stage_layers": ("1,1",)}, "add up to"),
         (DENSE, {"lora": 2, "lora_targets": ("qproj",)}, "Did you mean 'q_proj'"),

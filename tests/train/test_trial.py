@@ -111,7 +111,7 @@ def test_a_refusal_fetches_only_the_config(shop, tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "_download", lambda _, only: asked.append(only) or tmp_path)
     with pytest.raises(UsageError, match="not causal"):
         shop.train("someone/encoder")
-    assert asked == [["config.json"]]
+    assert {name for each in asked for name in each} == {"config.json", "adapter_config.json"}
 
 
 def test_the_findings_are_cached_and_a_damaged_cache_is_not_trusted(plant, tmp_path):

@@ -91,3 +91,11 @@ def test_a_mixture_with_a_split_of_each_source_resumes_on_any_layout(shop):
     expected = shop.train(shop.model(DENSE), data_weights="25%,75%", **options)
     assert_same_trajectory(out, expected)
     assert_same_weights(out, expected)
+
+
+def test_an_empty_set_is_left_out_beside_others_and_refused_alone(shop, capsys):
+    empty, model = [{"text": " "}], shop.model(DENSE)
+    assert sw.evaluate(model=model, data=[empty, OTHER]) == sw.evaluate(model=model, data=OTHER)
+    assert "A validation set is left out" in capsys.readouterr().err
+    with pytest.raises(sw.UsageError, match="nothing to train on"):
+        sw.evaluate(model=model, data=empty)

@@ -15,6 +15,10 @@ class BadRow(UsageError):
     """A fault of one row, after which reading can go on. Whoever catches it adds the place."""
 
 
+class NoSamples(UsageError):
+    """Data of which nothing carries loss."""
+
+
 class BrokenFile(Exception):
     """No later record can be found, so skipping cannot help. Holds a line number and a message."""
 

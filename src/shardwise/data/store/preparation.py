@@ -19,7 +19,7 @@ from shardwise.data.columns import Columns
 from shardwise.data.options import DataOptions
 from shardwise.data.read.folders import find_files
 from shardwise.data.read.sources import File, Named, Source, hash_file, names_dataset, open_rows
-from shardwise.data.records import BadRow, Record, fold
+from shardwise.data.records import BadRow, NoSamples, Record, fold
 from shardwise.data.report import Report
 from shardwise.data.rows.shapes import other_fields, read_sample
 from shardwise.data.samples import Document, Text
@@ -172,7 +172,7 @@ class _Job:
             if report.counts["cut"]:
                 reasons.append(f"The prompts alone fill --seq-len {report.seq_len}. Raise it.")
             names = ", ".join(report.files)
-            raise UsageError("\n".join([f"There is nothing to train on in {names}.", *reasons]))
+            raise NoSamples("\n".join([f"There is nothing to train on in {names}.", *reasons]))
 
     def _check_options_were_used(self) -> None:
         """Single rows and files may lack a column, so a misspelt name shows only at the end."""

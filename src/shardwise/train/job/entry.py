@@ -110,6 +110,13 @@ class _Ranks:
         if not dist.is_initialized():
             join_group(run.device_type, int(os.environ.get("LOCAL_RANK", 0)), run.options.timeout)
             atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        elif not all(f"{each}:" in dist.get_backend_config() for each in ("cpu", run.device_type)):
+            raise UsageError(
+                f"The process group has only {dist.get_backend_config()}, but a run sends from the "
+                'CPU too. Start it with "cpu:gloo,cuda:nccl", or leave that to Shardwise.'
+            )
+        elif run.device_type == "cuda" and "LOCAL_RANK" in os.environ:
+            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
         with self._describing_failures():
             _check_ranks_agree(run)
 
@@ -150,7 +157,7 @@ def _in_users_process() -> Iterator[None]:
 
 def _launched_world_size() -> int | None:
     """Of torchrun, or of a group that the user has started."""
-    if dist.is_initialized():
+    if dist.is_initialized() and dist.get_world_size() > 1:
         return dist.get_world_size()
     is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
     return int(os.environ["WORLD_SIZE"]) if is_launched else None

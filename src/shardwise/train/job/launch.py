@@ -132,6 +132,8 @@ def launch(
 
     If a rank raises or dies, the others are ended and its cause is raised here.
     """
+    if world_size == 1 and dist.is_initialized():
+        return function()
     if world_size == 1:
         join_group(device_type, 0, timeout, store=HashStore(), rank=0, world_size=1)
         try:
@@ -280,8 +282,9 @@ def _work(
 
 def describe_failure(error: Exception, rank: int, timeout: float) -> Exception:
     """The error as the user should see it: a traceback only if its cause is not understood."""
-    if isinstance(error, UsageError):
-        return UsageError(str(error))
+    # torch's pipeline wraps what a stage raises.
+    if cause := next((x for x in (error, error.__cause__) if isinstance(x, UsageError)), None):
+        return UsageError(str(cause))
     if isinstance(error, RunFailed):
         return error
     details = "".join(traceback.format_exception(error)).rstrip()

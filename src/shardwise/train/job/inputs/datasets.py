@@ -4,9 +4,11 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
+from shardwise.console import warn
 from shardwise.data import DataOptions, Dataset, Mixture, prepare, split_off
+from shardwise.data.records import NoSamples
 from shardwise.data.store.preparation import Given
 from shardwise.errors import UsageError
 from shardwise.train.options import TrainOptions
@@ -36,12 +38,20 @@ def load_datasets(
     tokenizer: "PreTrainedTokenizerBase",
     in_memory: InMemory,
 ) -> Datasets:
-    def load(entries: Sequence[str], **how: object) -> Dataset:
+    def load(entries: Sequence[str], **how: Any) -> Dataset:
         given = [in_memory.get(entry, entry) for entry in entries]
-        return prepare(given, tokenizer, data_options, **how)  # type: ignore[arg-type]
+        return prepare(given, tokenizer, data_options, **how)
 
-    names = _names([*options.eval_data], in_memory)
-    validation = {name: load([entry], is_held_out=True) for entry, name in names.items()}
+    validation, empty = dict[str, Dataset](), list[NoSamples]()
+    for entry, name in _names(options.eval_data, in_memory).items():
+        try:
+            validation[name] = load([entry], is_held_out=True)
+        except NoSamples as error:
+            empty.append(error)
+    if empty and not validation:
+        raise empty[0]
+    for each in empty:
+        warn(f"A validation set is left out. {each}")
     if options.is_evaluation and not options.eval_split:
         return _checked(Datasets(next(iter(validation.values())), validation))
     weights = options.mixing_weights()
