@@ -47,7 +47,7 @@ def ours(words, pipe):
     with tempfile.TemporaryDirectory() as out:
         given = {"model": MODEL, "data": ("pairs",), "out": out, "device": "cpu"}
         options = TrainOptions(**given, objective="dpo", batch=PAIRS, steps=99)
-        in_memory = {"pairs": Named(rows_of(words), "pairs")}
+        in_memory = {"data": [Named(rows_of(words), "pairs")]}
         run = prepare_run(options, DataOptions(seq_len=SEQ_LEN), None, in_memory)
         launch(on_one_rank, 1, device_type="cpu", timeout=600)
 

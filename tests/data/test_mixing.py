@@ -17,33 +17,41 @@ def numbered(word, count):
 
 @pytest.mark.parametrize(("amount", "count"), [(0.1, 3), (0.01, 1), (7, 7)])
 def test_a_split_has_its_size_and_loses_nothing(load, amount, count):
-    rest, held_out = split_off(whole := load(numbered("a", 30)), amount)
+    (rest,), (held_out,) = split_off([whole := load(numbered("a", 30))], amount)
     assert held_out.report.documents == count
     assert sorted(texts(rest) + texts(held_out)) == sorted(texts(whole))
 
 
 def test_a_split_is_the_same_in_any_order_and_keeps_copies_together(load):
     rows = numbered("a", 30)
-    _, held_out = split_off(load(rows), 3)
+    _, (held_out,) = split_off([load(rows)], 3)
     assert texts(held_out) == ["a 1", "a 5", "a 8"]  # Stored runs depend on it.
-    rest, again = split_off(load(rows[::-1] + rows, "twice.jsonl", seq_len=50), 3)
+    (rest,), (again,) = split_off([load(rows[::-1] + rows, "twice.jsonl", seq_len=50)], 3)
     assert sorted(texts(again)) == sorted(texts(held_out) * 2)
     assert not {*texts(rest)} & {*texts(again)}
 
 
 def test_a_split_parts_no_pair_and_takes_pieces_of_one_long_text(load):
     whole = shown(dataset := load(pairs(20), objective="dpo"))
-    held_out = shown(split_off(dataset, 5)[1])
+    held_out = shown(*split_off([dataset], 5)[1])
     assert len(held_out) == 10
     assert {*zip(held_out[::2], held_out[1::2], strict=True)} < {
         *zip(whole[::2], whole[1::2], strict=True)
     }
-    assert len(split_off(load("word " * 200, "book.txt", seq_len=50), 4)[1]) == 4
+    assert len(*split_off([load("word " * 200, "book.txt", seq_len=50)], 4)[1]) == 4
 
 
 def test_a_split_that_leaves_nothing_is_refused(load):
     with pytest.raises(UsageError, match="would hold out 3 of the 3"):
-        split_off(load(numbered("a", 3)), 3)
+        split_off([load(numbered("a", 3))], 3)
+
+
+def test_no_source_trains_on_what_another_holds_out(load):
+    sources = [load(numbered("a", count), f"{count}.jsonl") for count in (10, 40)]
+    rests, held_out = split_off(sources, 0.5)
+    assert [each.report.documents for each in held_out] == [5, 20]
+    trained, held = ({text for each in side for text in texts(each)} for side in (rests, held_out))
+    assert not trained & held and len(trained | held) == 40
 
 
 def test_a_mixture_keeps_to_its_shares_and_goes_through_each_part_in_epochs(load):

@@ -31,6 +31,7 @@ SPELLINGS = {
     },
     "ms-swift": {"messages": [Q, GOOD], "rejected_response": "bad"},
     "ms-swift, messages": {"messages": [Q, GOOD], "rejected_messages": [Q, BAD]},
+    "ms-swift, query": {"query": "q", "response": "good", "rejected_response": "bad"},
     "orca": {"system": "", "question": "q", "chosen": "good", "rejected": "bad"},
     "distilabel": {"input": "q", "Chosen": "good", "Rejected": "bad"},
 }
@@ -96,6 +97,10 @@ def test_a_pair_is_cut_and_left_out_as_one(load):
         ([SPELLINGS["trl"]], "sft", "--objective dpo"),
         ([SPELLINGS["ms-swift"]], "sft", "--objective dpo"),
         ([{"ask": "q", "chosen": "good", "rejected": "bad"}], "dpo", "--prompt-column"),
+        ([{"ask": "q", "chosen": "Paris", "rejected": "Prague"}], "dpo", "--prompt-column"),
+        ([{"prompt": None, "chosen": "It is a", "rejected": "It is b"}], "dpo", "'prompt' is null"),
+        ([{"prompt": [Q, GOOD], "chosen": "a", "rejected": "b"}], "dpo", "ends in a reply"),
+        ([SPELLINGS["trl"] | chat("q", "good", system="s")], "dpo", "that 'prompt' lacks"),
         ([{"prompt": "q", "chosen": None, "rejected": "bad"}], "dpo", "'chosen' to be text"),
         ([{"prompt": "z", "chosen": [Q, GOOD], "rejected": [Q, BAD]}], "dpo", "not the prompt"),
         ([{"chosen": [Q, GOOD], "rejected": chat("z", "b")["messages"]}], "dpo", "may differ only"),

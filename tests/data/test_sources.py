@@ -48,6 +48,12 @@ def test_arrays_tensors_and_formats_are_read_as_lists(read):
     assert documents(read(table.with_format("torch"))) == [([5, 6], [-100, 6])]
 
 
+def test_a_format_that_shows_all_columns_keeps_the_labels(read):
+    table = datasets.Dataset.from_dict({"input_ids": [[5, 6, 7]], "labels": [[-100, -100, 7]]})
+    shown = table.with_format("torch", columns=["input_ids"], output_all_columns=True)
+    assert documents(read(shown)) == [([5, 6, 7], [-100, -100, 7])]
+
+
 def test_a_view_of_a_data_set_is_not_taken_for_it(read):
     table = of_splits()["train"]
     upper = table.with_transform(lambda batch: {"text": [x.upper() for x in batch["text"]]})
@@ -69,6 +75,8 @@ def test_a_saved_data_set_is_read_by_its_splits(read, tmp_path):
     assert texts(read(f"{folder}:extra")) == texts(read(f"{folder}/extra")) == SPLITS["extra"]
     with pytest.raises(UsageError, match=r"no split named dev. It has train, test, extra"):
         read(f"{folder}:dev")
+    with pytest.raises(UsageError, match="or a slice"):
+        read(f"{folder}:train[:1]")
     with pytest.raises(UsageError, match="saved without splits"):
         read(f"{folder}/extra:train")
     (folder / "train/state.json").write_text("{}")

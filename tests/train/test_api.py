@@ -15,6 +15,7 @@ import torch
 from nbclient import NotebookClient
 
 import shardwise as sw
+from shardwise.train.job.launch import launch
 from tests.train.common import DEFAULTS, DENSE, assert_same_trajectory, column, metrics
 
 OBJECTIVE = """
@@ -83,6 +84,23 @@ def test_a_script_with_no_main_guard_runs_once_and_goes_on(shop, expected, tmp_p
     assert_same_trajectory(tmp_path / "run", expected)
 
 
+def test_ranks_with_other_validation_data_are_refused(shop, tmp_path):
+    options, script = shop.values(shop.model(DENSE), str(tmp_path / "run")), tmp_path / "script.py"
+    call = f"sw.train(**{options!r}, eval_data=[dict(text='rank ' + os.environ['RANK'])])"
+    script.write_text(f"import os, shardwise as sw\n{call}")
+    done = subprocess.run([sys.executable, *TORCHRUN, script], capture_output=True, text=True)
+    assert done.returncode and "Ranks 0 and 1 differ in eval_data" in done.stderr
+
+
+def test_workers_take_the_callers_matmul_precision():
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = launch(torch.get_float32_matmul_precision, 2, device_type="cpu", timeout=60)
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    assert found == "high"
+
+
 def test_data_may_be_in_memory_and_a_run_may_go_on_from_its_file(shop):
     with open(shop.data) as file:  # noqa: PTH123
         rows = list(map(json.loads, file))
@@ -109,7 +127,8 @@ def interrupt(_metrics):
 
 
 @pytest.mark.parametrize(
-    ("callback", "error"), [(lambda x: x["absent"], KeyError), (interrupt, KeyboardInterrupt)]
+    ("callback", "error"),
+    [(lambda x: x["absent"], KeyError), (interrupt, KeyboardInterrupt), (sys.exit, SystemExit)],
 )
 def test_an_error_in_a_callback_and_an_interrupt_are_raised_once_the_step_is_saved(
     shop, callback, error
@@ -120,12 +139,17 @@ def test_an_error_in_a_callback_and_an_interrupt_are_raised_once_the_step_is_sav
     assert [path.name for path in out.glob("checkpoints/*")] == ["step-00000001"]
 
 
-def test_the_callers_gradient_mode_and_random_numbers_neither_matter_nor_change(shop):
+def test_the_callers_modes_and_random_numbers_neither_matter_nor_change(shop):
     model, expected = shop.model(DENSE), shop.baseline(shop.model(DENSE))
     before = torch.get_rng_state()
-    with torch.inference_mode():
-        out = shop.train(model)
-        assert torch.is_inference_mode_enabled()
+    torch.set_default_dtype(torch.bfloat16)
+    try:
+        with torch.inference_mode(), torch.autocast("cpu"), torch.device("meta"):
+            out = shop.train(model)
+            assert torch.is_inference_mode_enabled() and torch.is_autocast_enabled("cpu")
+            assert torch.empty(1).is_meta and torch.empty(1).dtype == torch.bfloat16
+    finally:
+        torch.set_default_dtype(torch.float32)
     assert torch.get_rng_state().equal(before)
     assert_same_trajectory(out, expected, rel=0)
 
@@ -142,6 +166,8 @@ LOCK = threading.Lock()
         ({"objective": "ppo"}, "one of sft, dpo"),
         ({"model": torch.nn.Linear(1, 1)}, "save_pretrained"),
         ({"data": iter([])}, "list_iterator"),
+        ({"data": {"text": ["a", "b"]}}, "Dataset.from_dict"),
+        ({"data": ["A text."]}, "A text goes in a row"),
         ({"data": []}, "--data FILE is required"),
         ({"callbacks": ["print"]}, "A callback is a function"),
         ({"data_weights": [1, 2]}, "2 weights for 1 --data"),

@@ -1,6 +1,7 @@
 """DPO beside TRL, an objective of one's own beside transformers, and both on any layout."""
 
-import functools
+import importlib
+import re
 import shutil
 
 import datasets
@@ -12,7 +13,7 @@ from trl import DPOConfig, DPOTrainer
 import shardwise as sw
 from shardwise.data import byte_tokenizer, rows_for_step
 from shardwise.train.job import loop
-from shardwise.train.objectives import fingerprint
+from shardwise.train.own_code import fingerprint
 from shardwise.train.spec import OWN_CODE, FastPaths
 from shardwise.train.stages import loss as stage_loss
 from shardwise.train.trials import cache
@@ -279,20 +280,50 @@ def test_a_resume_with_another_objective_is_refused(shop):
     assert len(shop.run(shop.model(DENSE), out, objective=scaled(1), stop_at=2).metrics) == 2
 
 
-def test_a_fingerprint_follows_code_and_numbers_but_not_where_they_stand():
-    def defined(source):
-        exec(source, names := {"functools": functools, "__name__": "cell"})
-        return fingerprint(names["f"])
+def fingerprint_of(source):
+    exec("import argparse, dataclasses, functools, torch\n" + source, names := {"__name__": "cell"})
+    return fingerprint(names["f"])
 
-    plain = "BETA = 0.1\ndef g(x): return x * BETA\ndef f(x, s): return g(x).sum()"
-    assert defined(plain) == defined("\n# moved\n" + plain)
-    sources = [
-        plain,
-        plain.replace("0.1", "0.2"),
-        plain.replace("*", "/"),
-        plain.replace("sum", "max"),
-    ]
-    for beta in (1, 2):
-        sources.append(f"f = functools.partial(lambda x, s, beta: x * beta, beta={beta})")
-        sources.append(f"class F:\n def __call__(s, x, y): return x * s.b\nf = F()\nf.b = {beta}")
-    assert len(set(map(defined, sources))) == len(sources)
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "B = 0.@\ndef g(x): return x * B\ndef f(x, s): return g(x).sum()",
+        "def f(x, s): return x.log@p()",
+        "f = functools.partial(lambda x, s, kind: x, kind='ipo@')",
+        "def f(x, s, kind='ipo@'): return x",
+        "f = (lambda kind: lambda x, s: kind)('ipo@')",
+        "B = @\ndef f(x, s): return sum(B * each for each in x)",
+        "W = {'math': [@], 'all': {'a', 'b'}}\ndef f(x, s): return W",
+        "W = torch.tensor([0, @])\ndef f(x, s): return W",
+        "args = argparse.Namespace(beta=@)\ndef f(x, s): return args.beta",
+        "g = [0, torch.relu, torch.tanh][@]\ndef f(x, s): return g(x)",
+        "@functools.cache\ndef g(): return @\ndef f(x, s): return g()",
+        "class F:\n def __call__(s, x, y): return s.b\nf = F()\nf.b = @",
+        "class F:\n __slots__ = 'b',\n def __call__(s, x, y): return s.b\nf = F()\nf.b = @",
+        "class G:\n b = @\nclass F(G):\n def loss(s, x, y): return s.b\nf = F().loss",
+        "class F(torch.nn.Module):\n g = staticmethod(lambda: @)\nf = F()",
+    ],
+)
+def test_a_fingerprint_follows_code_and_values_but_not_where_they_stand(source):
+    first, second = (re.sub("@(?!f)", digit, source) for digit in "12")
+    assert fingerprint_of(first) == fingerprint_of("\n# moved\n" + first) != fingerprint_of(second)
+
+
+def test_a_fingerprint_ignores_a_global_that_is_named_like_an_attribute():
+    source = "def f(x, sample): return sample.tokens\ntokens = "
+    assert fingerprint_of(source + "1") == fingerprint_of(source + "2")
+
+
+def test_workers_run_an_imported_objective_as_it_is_in_memory(shop, tmp_path, monkeypatch):
+    (tmp_path / "own_losses.py").write_text("SCALE = 1\ndef f(x, s): return -SCALE * x.mean()")
+    monkeypatch.syspath_prepend(tmp_path)
+    module = importlib.import_module("own_losses")
+    module.SCALE = 3
+    alone, split = (
+        sw.evaluate(
+            model=shop.model(DENSE), data=shop.held_out, objective=module.f, seq_len=46, tp=tp
+        )
+        for tp in (1, 2)
+    )
+    assert split == pytest.approx(alone, rel=1e-5)

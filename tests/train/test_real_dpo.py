@@ -39,9 +39,7 @@ def test_dpo_raises_the_accuracy_on_held_out_pairs(tmp_path, swapped):
     run = sw.train(config=config, data=data, eval_data=held_out, eval_split=None, out=tmp_path)
     before, after = scores(MODEL, held_out), scores(run.model, held_out)
     margins = -0.1 * (after - before).diff()[:, 0]
-    prefers = [(each.diff() < 0).float().mean().item() for each in (before, after)]
     last = run.metrics[-1]
-    print(json.dumps({"last": last, "chosen is likelier, before and after": prefers}))
     assert last["eval_margin"] == pytest.approx(margins.mean().item(), rel=1e-3)
     assert last["eval_accuracy"] == pytest.approx((margins > 0).float().mean().item())
     assert last["eval_accuracy"] >= 0.9 and run.metrics[0]["initial_eval_accuracy"] <= 0.5

@@ -17,6 +17,10 @@ import glob, json, sys
 import shardwise as sw
 
 options = json.loads(sys.argv[1])
+sw.train(**options, stop_at=1)
+# A tracked run that has gone is made anew, with all the steps.
+import mlflow
+mlflow.MlflowClient().delete_run(*mlflow.search_runs(experiment_names=["trial"]).run_id)
 sw.train(**options, stop_at=2)
 sw.train(**options)
 
@@ -153,3 +157,11 @@ def test_a_tracker_that_joins_a_resumed_run_gets_its_earlier_steps(shop, client)
 def test_the_older_flag_still_writes_tensorboard_events(shop):
     out = shop.train(shop.model(DENSE), steps=1, tensorboard=True)
     assert list((out / "tensorboard").glob("events.out.tfevents.*"))
+
+
+def test_a_tracker_gets_the_steps_that_ran_without_it(shop, client):
+    out = shop.train(shop.model(DENSE), steps=4, stop_at=1, tracker="wandb")
+    shop.train(shop.model(DENSE), out, steps=4, stop_at=2)
+    shop.train(shop.model(DENSE), out, steps=4, stop_at=3, tracker="wandb", project="refuses")
+    shop.train(shop.model(DENSE), out, steps=4, tracker="wandb")
+    assert client.steps == [1, 2, 3, 4]

@@ -1,8 +1,10 @@
 """Validation losses, the best checkpoint, and scoring a model without training it."""
 
 import json
+import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from typer.testing import CliRunner
 
@@ -13,6 +15,7 @@ from tests.train.common import (
     MOE,
     assert_same_trajectory,
     assert_same_weights,
+    column,
     documents_of,
     load,
     mean_loss,
@@ -81,9 +84,39 @@ def test_the_best_checkpoint_outlives_pruning_and_a_resume_and_is_exported(shop,
     )
 
 
+def test_the_best_checkpoint_outlives_a_resume_without_the_option(shop):
+    options, out = {"keep": 1, "save_every": 1, **OVERFITS}, shop.new_folder()
+    best = shop.run(shop.model(DENSE), out, stop_at=9, keep_best=True, **options).best_step
+    shop.run(shop.model(DENSE), out, **options)
+    assert shop.run(shop.model(DENSE), out, keep_best=True, **options).best_step == best < 9
+
+
+def test_a_damaged_best_gives_way_and_a_lower_loss_that_is_lost_is_told(shop, capsys):
+    options, out = {"keep_best": True, "keep": 1, **OVERFITS}, shop.new_folder()
+    best = shop.run(shop.model(DENSE), out, stop_at=9, **options).best_step
+    (file,) = out.glob(f"checkpoints/step-*0{best}/*.safetensors")
+    file.write_bytes(file.read_bytes()[:9000].ljust(file.stat().st_size, b"x"))
+    run = shop.run(shop.model(DENSE), out, **options)
+    assert run.best_step == 12
+    assert run.metrics[-1]["eval_loss"] == transformers_loss(shop, run.model, OVERFITS["eval_data"])
+    assert f"lower at step {best}, which has no checkpoint" in capsys.readouterr().err
+
+
+def test_a_name_of_a_validation_set_never_stands_for_training_data(shop, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("math").mkdir()
+    shutil.copy(shop.data, "math")
+    out = shop.train(shop.model(DENSE), data="math", eval_data={"math": OTHER}, stop_at=1)
+    assert column(out, "loss") == column(shop.baseline(shop.model(DENSE)), "loss")[:1]
+    with pytest.raises(sw.UsageError, match="what --eval-split calls its set"):
+        shop.run(shop.model(DENSE), eval_data={"split": OTHER}, eval_split=2)
+
+
 def test_a_mixture_with_a_split_of_each_source_resumes_on_any_layout(shop):
     options = {"data": [shop.data, Path(shop.held_out)], "eval_split": 2, "steps": 4, "eps": 1e-4}
-    out = shop.train(shop.model(DENSE), data_weights=[0.25, 0.75], stop_at=2, dp=2, **options)
+    out = shop.train(
+        shop.model(DENSE), data_weights=np.array([0.25, 0.75]), stop_at=2, dp=2, **options
+    )
     with pytest.raises(sw.UsageError, match="--data gives other"):
         shop.run(shop.model(DENSE), out, data_weights="1,1", **options)
     run = shop.run(shop.model(DENSE), out, data_weights="1,3", **options)

@@ -23,7 +23,7 @@ _USUAL_NAMES = {
 _CHAT_EXTRAS = ("system", "tools", "documents", "variables")
 COMPLETIONS = _USUAL_NAMES["completion"]
 _NAMES_IN_PAIRS = _USUAL_NAMES | {
-    "prompt": ("instruction", "prompt", "question"),
+    "prompt": ("instruction", "prompt", "question", "query"),
     "chosen": ("chosen", "chosen_response", "preferred_output"),
     "rejected": ("rejected", "rejected_response", "rejected_messages", "non_preferred_output"),
 }
@@ -131,7 +131,10 @@ def _of_pair(
     # Beside a prompt, 'messages' repeats the chosen side.
     is_chat = "messages" in given or "prompt" not in found
     context = ("messages",) if is_chat else ("prompt", "input", "history")
-    return {part: found[part] for part in (*context, *SIDES, *_CHAT_EXTRAS) if part in found}
+    if not (is_chat or "prompt" in given) and "messages" in found:
+        found["repeated"] = found["messages"]
+    parts = (*context, "repeated", *SIDES, *_CHAT_EXTRAS)
+    return {part: found[part] for part in parts if part in found}
 
 
 def _given_columns(names: tuple[str, ...], options: DataOptions) -> dict[str, str]:

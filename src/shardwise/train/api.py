@@ -1,7 +1,7 @@
 """`sw.train` and `sw.evaluate`. The commands of those names only call them."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from shardwise.errors import UsageError
@@ -76,8 +76,9 @@ def evaluate(
     if not values.get("eval_split"):
         # Data that is given here, and not by the file, is what its user wants scored.
         is_asked = data is not None and options.get("eval_data") is None
-        values["eval_data"] = (not is_asked and values.get("eval_data")) or values.get("data", ())
-        values |= {"data": (), "data_weights": ()}
+        scored = "eval_data" if values.get("eval_data") and not is_asked else "data"
+        values |= {"eval_data": values.get(scored, ()), "data": (), "data_weights": ()}
+        in_memory = {"eval_data": in_memory.get(scored, [])}
     if not values.get("data" if values.get("eval_split") else "eval_data"):
         raise UsageError("--data FILE is required, as a flag or in the config file.")
     if values.get("objective") == "dpo" and not values.get("reference"):
@@ -96,8 +97,8 @@ def _options(values: dict[str, Any]) -> tuple[Any, Any]:
 
 def _values(
     config: StrPath | None, objective: str | Objective | None, **given: Any
-) -> tuple[dict[str, Any], dict[str, "Given"]]:
-    """The options by name, and the data that is known to them by a name alone."""
+) -> tuple[dict[str, Any], dict[str, list["Given"]]]:
+    """The options by name, and the sources that the entries of the data options stand for."""
     from shardwise.train.config_file import merged_values
 
     given = {k: v for k, v in given.items() if v is not None or k not in ("model", "data", "out")}
@@ -107,16 +108,17 @@ def _values(
                 f"{name} is a {type(given[name]).__name__}, but each process loads its own part, "
                 "so it must be a hub name or a path. Write it with save_pretrained first."
             )
-    in_memory = dict[str, "Given"]()
-    for name in given.keys() & {"data", "eval_data"}:
-        given[name] = given[name] if given[name] is None else _entries(given[name], name, in_memory)
+    in_memory = dict[str, list["Given"]]()
+    for name in (name for name in ("data", "eval_data") if given.get(name) is not None):
+        entries = list(_entries(given[name], name))
+        given[name], in_memory[name] = [x for x, _ in entries], [x for _, x in entries]
     own = objective if callable(objective) else None
     if objective is not None:
         given["objective"] = None if own else objective
     return merged_values(config, given) | {"own_objective": own}, in_memory
 
 
-def _entries(data: Any, name: str, in_memory: dict[str, "Given"]) -> list[str]:
+def _entries(data: Any, name: str) -> Iterator[tuple[str, "Given"]]:
     from shardwise.data.read.sources import Named, is_table
 
     def is_rows(value: Any) -> bool:
@@ -135,18 +137,15 @@ def _entries(data: Any, name: str, in_memory: dict[str, "Given"]) -> list[str]:
         sources = {str(key): each for key, each in data.items()}
     else:
         sources = {name: data} if not isinstance(data, list | tuple) or data else {}
-    entries = []
     for label, source in sources.items():
-        is_path = isinstance(source, str | os.PathLike)
-        if not (is_path or is_rows(source)):
+        if isinstance(source, str | os.PathLike):
+            yield label if isinstance(data, Mapping) else os.fspath(source), os.fspath(source)
+        elif is_rows(source):
+            yield label, Named(source, label)
+        else:
             raise UsageError(
                 f"{label} is a {type(source).__name__}, but must be a path, a hub name, a list of "
-                "dicts or a datasets.Dataset. A stream has no length or order to resume by, and a "
+                "dicts or a datasets.Dataset. A stream has no length or order to resume by. A dict "
+                "of columns, such as a Dataset's slice, goes through Dataset.from_dict, and a "
                 "DataFrame gives its rows with to_dict('records')."
             )
-        if is_path and not isinstance(data, Mapping):
-            entries.append(os.fspath(source))
-        else:
-            in_memory[label] = os.fspath(source) if is_path else Named(source, label)
-            entries.append(label)
-    return entries

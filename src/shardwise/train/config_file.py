@@ -64,6 +64,7 @@ def _converted(value: Any, hint: Any, place: str) -> Any:
     if typing.get_origin(hint) is tuple:
         if isinstance(value, dict):
             return tuple(f"{name}={json.dumps(item, default=str)}" for name, item in value.items())
+        value = value.tolist() if hasattr(value, "tolist") else value
         items = value if isinstance(value, list | tuple) else [value]
         return tuple(_converted(item, str, place) for item in items)
     if typing.get_origin(hint) is Literal:

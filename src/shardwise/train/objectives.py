@@ -2,13 +2,12 @@
 
 import collections
 import functools
-import hashlib
 import numbers
-import types
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -103,7 +102,7 @@ class Scorer:
 def _scalar(value: Any, what: str) -> Tensor:
     if isinstance(value, Tensor) and value.numel() == 1:
         return value.reshape(())
-    if isinstance(value, numbers.Real):
+    if isinstance(value, numbers.Real | np.bool_):
         return torch.tensor(float(value), dtype=torch.float64)
     found = f"a tensor of shape {list(value.shape)}" if isinstance(value, Tensor) else repr(value)
     raise UsageError(
@@ -116,47 +115,3 @@ def _checked_name(name: Any) -> str:
     if not isinstance(name, str) or name in _OUR_METRICS or name.startswith(("eval_", "initial_")):
         raise UsageError(f"The objective logs {name!r}, which the run cannot. Use another name.")
     return name
-
-
-def fingerprint(objective: Objective) -> str:
-    """Of its code and the numbers that it is bound to, wherever it was defined."""
-    return hashlib.sha256(ascii(list(_traits(objective, set(), None))).encode()).hexdigest()[:16]
-
-
-def _traits(value: Any, seen: set[int], home: str | None) -> Iterator[Any]:
-    """It follows calls of functions from the objective's `home` module, and no others."""
-    if isinstance(value, numbers.Number):
-        yield str(value)
-    elif id(value) in seen:
-        return
-    elif isinstance(value, types.CodeType):
-        yield value.co_code, value.co_names
-        for constant in value.co_consts:
-            yield from [constant] if isinstance(constant, str) else _traits(constant, seen, home)
-    elif isinstance(value, tuple):
-        yield from (trait for item in value for trait in _traits(item, seen, home))
-    elif isinstance(value, functools.partial):
-        keywords = (item for _, item in sorted(value.keywords.items()))
-        yield from _traits((value.func, *value.args, *keywords), seen, home)
-    elif isinstance(value, types.MethodType):
-        yield from _traits((value.__func__, _numbers_in(value.__self__)), seen, home)
-    elif isinstance(value, types.FunctionType):
-        if home in (None, value.__module__):
-            seen.add(id(value))
-            yield from _traits((value.__code__, *_bound_values(value)), seen, value.__module__)
-    elif home is None and callable(value):
-        method = value.forward if isinstance(value, torch.nn.Module) else value.__call__
-        yield from _traits(method, seen, home) if isinstance(method, types.MethodType) else ()
-
-
-def _bound_values(function: types.FunctionType) -> Iterator[Any]:
-    yield from function.__defaults__ or ()
-    yield from (function.__kwdefaults__ or {}).values()
-    yield from (cell.cell_contents for cell in function.__closure__ or ())
-    yield from map(function.__globals__.get, function.__code__.co_names)
-
-
-def _numbers_in(instance: Any) -> tuple[Any, ...]:
-    return tuple(
-        x for x in getattr(instance, "__dict__", {}).values() if isinstance(x, float | int)
-    )

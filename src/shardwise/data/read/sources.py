@@ -107,7 +107,8 @@ class _Table(Rows):
     kind = "datasets"
 
     def __init__(self, dataset: Any, label: str, options: DataOptions) -> None:
-        shown = dataset.format["columns"] or dataset.column_names
+        shown = None if dataset.format["output_all_columns"] else dataset.format["columns"]
+        shown = shown or dataset.column_names
         unread = [name for name in shown if not is_needed(name, options)]
         self._unread = {name: Unusable(f"the column {name!r} was not read") for name in unread}
         needed = [name for name in shown if name not in unread] or shown
@@ -145,13 +146,13 @@ def names_dataset(given: str | Path) -> bool:
 
 def open_rows(given: Any, label: str, options: DataOptions, is_held_out: bool) -> Source:
     """Of anything but a file or a folder of files."""
-    split = None
-    if isinstance(given, str | Path):
+    split, is_named = None, isinstance(given, str | Path)
+    if is_named:
         given, split = _load(label)
     if not is_table(given):
         return Rows(given, label)
     if isinstance(given, dict):
-        chosen = _choose_split(given, label, split, is_held_out)
+        chosen = _choose_split(given, label, split, is_held_out, is_named)
         given, label = given[chosen], label if split else f"{label}:{chosen}"
     elif split:
         raise UsageError(f"{label} names a split, but that data set was saved without splits.")
@@ -182,8 +183,8 @@ def _load(given: str) -> tuple[Any, str | None]:
 
     parts = _parts(given)
     path = expanded(parts["name"])
-    if path.exists() and parts["subset"]:
-        raise UsageError(f"{given} names a subset, which only a data set on the hub has.")
+    if path.exists() and (parts["subset"] or "[" in (parts["split"] or "")):
+        raise UsageError(f"{given} names a subset or a slice, which only a hub data set can.")
     try:
         if path.exists():
             return datasets.load_from_disk(str(path)), parts["split"]
@@ -198,14 +199,18 @@ def _load(given: str) -> tuple[Any, str | None]:
         ) from None
 
 
-def _choose_split(splits: dict[str, Any], label: str, asked: str | None, is_held_out: bool) -> str:
+def _choose_split(
+    splits: dict[str, Any], label: str, asked: str | None, is_held_out: bool, is_named: bool
+) -> str:
     only = list(splits) if len(splits) == 1 and not is_held_out else []
     wanted = [asked] if asked else _HELD_OUT_SPLITS if is_held_out else ["train", *only]
     with contextlib.suppress(StopIteration):
         return next(name for name in wanted if name in splits)
     raise UsageError(
         f"{label} has no split named {' or '.join(wanted)}. It has {', '.join(splits)}: name one, "
-        "as in NAME:SPLIT." + " --eval-split takes one from the training data." * is_held_out
+        f"as in {'NAME:SPLIT' if is_named else 'data[SPLIT]'}."
+        + " --eval-split takes one from the training data."
+        * is_held_out
     )
 
 

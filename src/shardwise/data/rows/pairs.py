@@ -7,7 +7,7 @@ from shardwise.data.columns import Columns
 from shardwise.data.options import SIDES
 from shardwise.data.records import BadRow
 from shardwise.data.rows.chats import chat_of, messages_of, prompt_of, spells_messages, turns_of
-from shardwise.data.rows.messages import Turn
+from shardwise.data.rows.messages import Turn, read_turns
 from shardwise.data.rows.values import unpacked
 from shardwise.data.samples import Chat, Pair
 
@@ -34,7 +34,21 @@ def read_pair(cells: dict[str, Any], columns: Columns) -> Pair:
                 f"expected {columns.used[side]!r} to go on from the pair's prompt with a reply. "
                 "The two sides may differ only from an assistant's message on."
             )
+    if "repeated" in cells:
+        _check_repeats(pair.chosen, cells["repeated"], columns)
     return pair
+
+
+def _check_repeats(chosen: Chat, cell: Any, columns: Columns) -> None:
+    """A chat beside the prompt must not hold a system prompt or turns that would be dropped."""
+    name, prompt = columns.used["repeated"], columns.used["prompt"]
+    known = {(message["role"], message["content"].strip()) for message in chosen.messages}
+    turns = read_turns(cell, repr(name))[:-1] if cell else []
+    if any((_role(turn), turn.message["content"].strip()) not in known for turn in turns):
+        raise BadRow(
+            f"{name!r} has messages that {prompt!r} lacks. Choose one as the prompt, with "
+            f"--messages-column {name} or --prompt-column {prompt}."
+        )
 
 
 def _prompt(cells: dict[str, Any], columns: Columns) -> list[Turn]:
@@ -55,7 +69,13 @@ def _prompt(cells: dict[str, Any], columns: Columns) -> list[Turn]:
     request = unpacked(request, "the prompt") if spells_messages(request) else request
     if isinstance(request, dict) and request.get("tools") and not cells.get("tools"):
         cells["tools"] = request["tools"]
-    return prompt_of(cells, columns)
+    turns = prompt_of(cells, columns)
+    if turns and _role(turns[-1]) == "assistant" and not _is_whole(_side(cells, columns, "chosen")):
+        raise BadRow(
+            f"{columns.used['prompt']!r} ends in a reply, so each side would be a second one. To "
+            "have it continued, move its text to the start of both sides."
+        )
+    return turns
 
 
 def _side(cells: dict[str, Any], columns: Columns, side: str) -> list[Turn]:
@@ -98,7 +118,8 @@ def _from_transcripts(
     is_text = all(isinstance(cells[side], str) for side in SIDES) and len(chosen + rejected) == 2
     texts = [side[0].message["content"] for side in (chosen, rejected)]
     prompt = os.path.commonprefix(texts).removesuffix(" ")  # noqa: RUF071 (It is text.)
-    if not is_text or not prompt.strip() or cells.get("system"):
+    # Two mere answers may begin with the same letters.
+    if not is_text or not prompt.strip() or prompt.strip().isalnum() or cells.get("system"):
         names = " and ".join(repr(columns.used[side]) for side in SIDES)
         raise BadRow(f"{names} have no prompt, in a column or at their start. {_NO_PROMPT}")
 

@@ -35,7 +35,10 @@ def read_sample(value: Any, options: DataOptions) -> tuple[Sample | None, Column
     if columns.shape == TOKEN_IDS:
         return read_tokens(cells), columns
     if columns.shape == PAIRS:
-        return read_pair(cells, columns), columns
+        pair = read_pair(cells, columns)
+        if pair.chosen.is_bare and (name := find_columns(tuple(row), options).used.get("prompt")):
+            raise BadRow(f"{name!r} is null, so the pair has no prompt.")
+        return pair, columns
     if "text" not in cells:
         chat = read_chat(cells, columns)
         check_nothing_is_beside(chat, row, columns)

@@ -19,6 +19,7 @@ from shardwise.data import DataOptions
 from shardwise.errors import UsageError
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed
+from shardwise.train.job.best import best_checkpoint, export_best
 from shardwise.train.job.export.results import (
     adopt_earlier_results,
     draw_picture,
@@ -32,12 +33,13 @@ from shardwise.train.job.loop import evaluate_rank, train_rank
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.job.report.reporter import Callback, Reporter
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import best_checkpoint, newest_state
+from shardwise.train.job.saving import newest_state
 from shardwise.train.job.settings import check_unchanged
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
 from shardwise.train.job.summary import remark_on_validation, summarize
 from shardwise.train.options import TrainOptions
+from shardwise.train.own_code import pickled_by_value
 from shardwise.train.result import TrainResult
 from shardwise.train.trainer import Record
 
@@ -131,7 +133,8 @@ class _Ranks:
         run, size = self._run, self._mesh.size
         work_alone = functools.partial(work, reporter if size == 1 else cast(Reporter, Served()))
         how = {"device_type": run.device_type, "timeout": run.options.timeout, "served": reporter}
-        return launch(work_alone, size, **how)  # type: ignore[arg-type]
+        with pickled_by_value(run.options.own_objective):
+            return launch(work_alone, size, **how)  # type: ignore[arg-type]
 
     @contextlib.contextmanager
     def _describing_failures(self) -> Iterator[None]:
@@ -145,14 +148,28 @@ class _Ranks:
 
 @contextlib.contextmanager
 def _in_users_process() -> Iterator[None]:
-    """A notebook may have turned gradients off, and wants its GPU's memory back afterwards."""
-    try:
-        with handling_stop_signals(abandon), torch.inference_mode(False), torch.enable_grad():
-            yield
-    finally:
-        if torch.cuda.is_initialized():
-            gc.collect()
-            torch.cuda.empty_cache()
+    """Puts torch as a fresh worker has it, and gives the GPU's memory back afterwards."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(_free_gpu_memory)
+        stack.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        modes = [
+            handling_stop_signals(abandon),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            *(torch.autocast(each, enabled=False) for each in ("cpu", "cuda")),
+            # This mode slows every call, so it is entered only to undo another.
+            *[torch.device("cpu")] * (torch.get_default_device().type != "cpu"),
+        ]
+        for mode in modes:
+            stack.enter_context(mode)  # type: ignore[arg-type]
+        yield
+
+
+def _free_gpu_memory() -> None:
+    if torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def _launched_world_size() -> int | None:
@@ -164,7 +181,11 @@ def _launched_world_size() -> int | None:
 
 
 def _check_ranks_agree(run: Run) -> None:
-    first, *others = together(run.spec.dims.mesh, run.settings)
+    def mine() -> dict[str, object]:
+        sets = [each.fingerprint for each in run.validation.values()]
+        return run.settings() | {"eval_data": sets}
+
+    first, *others = together(run.spec.dims.mesh, mine)
     for rank, settings in enumerate(others, 1):
         if different := [name for name in first if settings.get(name) != first[name]]:
             raise UsageError(
@@ -222,9 +243,7 @@ def _conclude(run: Run, outcome: Outcome) -> None:
         saved = f"Saved step {outcome.step} of {run.steps}" if outcome.step else "Took no step yet"
         say(f"{saved} and stopped {cause}. Run it {again} to go on.")
     if outcome.ending in _EXPORTED:
-        if best := best_checkpoint(run):
-            say(f"Step {best[1]} has the lowest validation loss, {best[0]:.4f}, and is exported.")
-        export(run, _exported_step(run, outcome.step), outcome.step)
+        export_best(run, outcome.step, functools.partial(export, run, steps_done=outcome.step))
 
 
 def _result(run: Run, outcome: Outcome) -> TrainResult:

@@ -141,7 +141,7 @@ def launch(
         finally:
             dist.destroy_process_group()
     check_process_count(world_size)
-    work = _pickled(function), dict(os.environ)
+    work = _pickled(function), dict(os.environ), _matmul_precision()
     warm_up()
     context = multiprocessing.get_context("forkserver")
     threads = max(torch.get_num_threads() // world_size, 1)
@@ -180,6 +180,13 @@ def _pickled(function: Callable[[], Any]) -> bytes:
             f"The objective cannot be sent to the run's processes: {error}. Let it use only what "
             "can be pickled, so no open file, lock or connection."
         ) from None
+
+
+def _matmul_precision() -> str:
+    """torch's own getter raises after some ways of setting it."""
+    if torch.backends.mkldnn.matmul.fp32_precision == "bf16":  # type: ignore[attr-defined]
+        return "medium"
+    return "high" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "highest"
 
 
 @contextlib.contextmanager
@@ -245,6 +252,7 @@ def _describe_death(worker: _Worker) -> str:
 def _work(
     function: bytes,
     environment: dict[str, str],
+    precision: str,
     rank: int,
     threads: int,
     pipe: Connection,
@@ -262,6 +270,7 @@ def _work(
     loopback = "lo0" if sys.platform == "darwin" else "lo"
     os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
     torch.set_num_threads(threads)
+    torch.set_float32_matmul_precision(precision)
     claim_thread_pool()  # The server that we were forked from has only imported.
     share_cores(world_size)
     try:

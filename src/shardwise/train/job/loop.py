@@ -11,11 +11,12 @@ import torch.distributed as dist
 
 from shardwise.checkpoint.engine.output import Progress
 from shardwise.tensor.comm.together import on_first_rank
+from shardwise.train.job.best import best_checkpoint
 from shardwise.train.job.preflight import try_saving
 from shardwise.train.job.reference import keep_reference, load_reference
 from shardwise.train.job.report.reporter import Reporter, Silent
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import best_checkpoint, file_size, find_stored, restore, save
+from shardwise.train.job.saving import file_size, find_stored, restore, save
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
 from shardwise.train.tally import Tally
 from shardwise.train.trainer import Record, Trainer
@@ -52,7 +53,7 @@ def train_rank(run: Run, started: float, reporter: Reporter) -> Outcome:
             lowest = record["eval_loss"] if is_best else lowest
             if ending or is_best or step % run.options.save_every == 0:
                 report.sync()
-                save(run, trainer, step, loss)
+                save(run, trainer, step, loss, is_best)
         return Outcome(step, ending)
 
 

@@ -1,6 +1,5 @@
 """Saving a run and restoring it, on any layout. Every rank calls these together."""
 
-import contextlib
 import functools
 import math
 from collections.abc import Iterator
@@ -28,6 +27,7 @@ from shardwise.layout import Part
 from shardwise.model.experts import factor_names
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, writing
+from shardwise.train.job.best import spared_step
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.inputs.assets import write_files
 from shardwise.train.job.run import Run
@@ -46,17 +46,7 @@ def newest_state(folder: RunFolder) -> dict[str, Any] | None:
     return None
 
 
-def best_checkpoint(run: Run) -> tuple[float, int] | None:
-    """With --keep-best: the lowest validation loss that a checkpoint has, and its step."""
-    found, key = [], run.validation_key()
-    for step in run.folder.saved_steps() if run.options.keep_best else ():
-        with contextlib.suppress(DamagedCheckpoint):
-            validation = open_training(run.folder.checkpoint(step)).state.get("validation", {})
-            found += [(validation["loss"], step)] if validation.get("key") == key else []
-    return min(found, default=None)
-
-
-def save(run: Run, trainer: Trainer, step: int, eval_loss: float | None) -> None:
+def save(run: Run, trainer: Trainer, step: int, eval_loss: float | None, is_best: bool) -> None:
     """The checkpoint gets its name only when it is whole, and only then are older ones removed."""
     folder, mesh = run.folder, trainer.mesh
     # A loss shows a ruined update only one step later, when good checkpoints would be gone.
@@ -69,14 +59,13 @@ def save(run: Run, trainer: Trainer, step: int, eval_loss: float | None) -> None
     pieces += _untrained(run, trainer)
     state = {"step": step, "date": run.date, "settings": run.settings()}
     if eval_loss is not None and math.isfinite(eval_loss):
-        state["validation"] = {"loss": eval_loss, "key": run.validation_key()}
+        state["validation"] = {"loss": eval_loss, "key": run.validation_key(), "is_best": is_best}
 
     def publish() -> None:
         write_files(draft / "assets", run.source.assets)
         write_manifest(draft, records, state=state, adapter=run.adapter)
         staging.close()
-        best = best_checkpoint(run)
-        folder.prune(run.options.keep, spared=best[1] if best else None)
+        folder.prune(run.options.keep, spared=spared_step(run))
 
     with writing(f"the checkpoint of step {step}", folder.checkpoints), ExitStack() as staging:
         target = folder.checkpoint(step)

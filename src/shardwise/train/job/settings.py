@@ -12,7 +12,7 @@ _HASHED = {
     "model": "--model has other weights or another configuration",
     "data": "--data gives other tokens (the files, the tokenizer or a data option changed, or this "
     "release reads them more exactly: `shardwise data` shows how)",
-    "own_objective": "the objective is another function, or its code or numbers have changed",
+    "own_objective": "the objective is another function, or its code or values have changed",
     "reference": "the reference is another model",
 }
 # What a run meant if it was stored before there were these options.

@@ -15,17 +15,18 @@ from shardwise.data.chat.tokenizer import find_template
 from shardwise.data.read.sources import names_dataset
 from shardwise.errors import UsageError, require
 from shardwise.model.configs import setting
+from shardwise.options import flag
 from shardwise.paths import expanded
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.inputs.assets import make_assets
-from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_datasets
+from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_datasets, sources_of
 from shardwise.train.job.inputs.model import StartingModel, find_reference
 from shardwise.train.job.inputs.unlearned import unlearned_tokens
 from shardwise.train.job.launch import check_process_count, warm_up
 from shardwise.train.job.run import Run, starting_tensors
 from shardwise.train.job.saving import newest_state
-from shardwise.train.objectives import fingerprint
 from shardwise.train.options import TrainOptions
+from shardwise.train.own_code import fingerprint
 from shardwise.train.spec import TrainSpec
 from shardwise.train.start.changes import Changes
 from shardwise.train.token_rows import MOST_TOKENS
@@ -119,12 +120,14 @@ def _check_options(
     for name, what in required.items():
         if not getattr(options, name) and (name == "model" or not options.is_evaluation):
             raise UsageError(f"--{name} {what} is required, as a flag or in the config file.")
-    for flag, entries in (("--data", options.data), ("--eval-data", options.eval_data)):
-        for entry in (each for each in entries if each not in in_memory):
+    for name in ("data", "eval_data"):
+        for path in (x for x in sources_of(options, name, in_memory) if isinstance(x, str)):
             # Path's `exists` raises on a long name.
-            if not (os.path.exists(expanded(entry)) or names_dataset(entry)):  # noqa: PTH110
+            if not (os.path.exists(expanded(path)) or names_dataset(path)):  # noqa: PTH110
+                hint = ' A text goes in a row, as in {"text": ...}.' * (" " in path)
                 raise UsageError(
-                    f"{flag} {entry} does not exist. Give a file, a folder or a hub data set."
+                    f"{flag(name)} {path:.300} does not exist. Give a file, a folder or a hub data "
+                    f"set.{hint}"
                 )
     for name in options.trackers:
         require(name, name, f"--tracker {name}")

@@ -1,10 +1,11 @@
 """A run's training data and validation sets: tokenized, split and mixed."""
 
+import functools
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from shardwise.console import warn
 from shardwise.data import DataOptions, Dataset, Mixture, prepare, split_off
@@ -17,8 +18,8 @@ if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
 _ENDING = re.compile(r"(\.[a-z]\w*)+$")
-InMemory = Mapping[str, Given]
-"""What an entry of `data` or `eval_data` stands for, if it is only a name."""
+InMemory = Mapping[str, Sequence[Given]]
+"""By option, what each entry of `data` or `eval_data` stands for. It may be only a name."""
 
 
 @dataclass(frozen=True)
@@ -32,20 +33,22 @@ class Datasets:
         return [*self.train.parts, *self.validation.values()]
 
 
+def sources_of(options: TrainOptions, name: str, in_memory: InMemory) -> Sequence[Given]:
+    return in_memory.get(name) or getattr(options, name)
+
+
 def load_datasets(
     options: TrainOptions,
     data_options: DataOptions,
     tokenizer: "PreTrainedTokenizerBase",
     in_memory: InMemory,
 ) -> Datasets:
-    def load(entries: Sequence[str], **how: Any) -> Dataset:
-        given = [in_memory.get(entry, entry) for entry in entries]
-        return prepare(given, tokenizer, data_options, **how)
-
+    load = functools.partial(prepare, tokenizer=tokenizer, options=data_options)
+    data, eval_data = (sources_of(options, name, in_memory) for name in ("data", "eval_data"))
     validation, empty = dict[str, Dataset](), list[NoSamples]()
-    for entry, name in _names(options.eval_data, in_memory).items():
+    for name, source in zip(_names(options.eval_data, eval_data), eval_data, strict=True):
         try:
-            validation[name] = load([entry], is_held_out=True)
+            validation[name] = load(source, is_held_out=True)
         except NoSamples as error:
             empty.append(error)
     if empty and not validation:
@@ -55,21 +58,25 @@ def load_datasets(
     if options.is_evaluation and not options.eval_split:
         return _checked(Datasets(next(iter(validation.values())), validation))
     weights = options.mixing_weights()
-    groups = [[entry] for entry in options.data] if weights else [options.data]
+    groups = [[source] for source in data] if weights else [data]
     parts = [load(group, held_out=list(validation.values())) for group in groups]
     if options.eval_split:
-        own = _names(options.data, in_memory) if weights else {}
-        for index, group in enumerate(groups):
-            name = f"split/{own[group[0]]}" if weights else "split"
-            parts[index], validation[name] = split_off(parts[index], options.eval_split)
+        names = [f"split/{name}" for name in _names(options.data, data)] if weights else ["split"]
+        for name in validation.keys() & names:
+            raise UsageError(f"{name!r} is what --eval-split calls its set. Rename the other one.")
+        parts, held_out = split_off(parts, options.eval_split)
+        validation.update(zip(names, held_out, strict=True))
     return _checked(Datasets(Mixture(parts, weights) if len(parts) > 1 else parts[0], validation))
 
 
-def _names(entries: Sequence[str], in_memory: InMemory) -> dict[str, str]:
+def _names(entries: Sequence[str], sources: Sequence[Given]) -> list[str]:
     """What each is called in the metrics: the last part of its path, if that tells them apart."""
-    short = {x: x if x in in_memory else _ENDING.sub("", Path(x).name) for x in entries}
-    taken = [*short.values(), "split", ""]
-    return {entry: name if taken.count(name) == 1 else entry for entry, name in short.items()}
+    short = [
+        _ENDING.sub("", Path(entry).name) if entry == source else entry
+        for entry, source in zip(entries, sources, strict=True)
+    ]
+    taken = [*short, "split", ""]
+    return [x if taken.count(x) == 1 else entry for entry, x in zip(entries, short, strict=True)]
 
 
 def _checked(datasets: Datasets) -> Datasets:

@@ -84,7 +84,10 @@ def find_reference(model: StartingModel, source: Source) -> Source | None:
     given = TrainOptions(model=options.reference, tokenizer=options.tokenizer)
     other = StartingModel(dataclasses.replace(given, add_tokens=options.add_tokens))
     if other.changes.adapter:
-        raise UsageError(f"--reference {options.reference} is an adapter. Give a merged model.")
+        raise UsageError(
+            f"--reference {options.reference} is an adapter. Give a merged model, or the folder of "
+            "the run that made it."
+        )
     ours, theirs = (_of_network(each.config.to_dict()) for each in (model, other))
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):

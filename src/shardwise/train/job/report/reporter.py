@@ -23,7 +23,7 @@ Callback = Callable[[Record], object]
 class Reporter:
     def __init__(self, run: Run, callbacks: Sequence[Callback] = ()) -> None:
         self._run, self._callbacks = run, callbacks
-        self.error: Exception | None = None
+        self.error: BaseException | None = None
         """What a callback raised. It waits until the step is saved."""
         self._trackers: Trackers | None = None
         # A terminal has room for one live bar.
@@ -65,7 +65,7 @@ class Reporter:
         self._trackers.log(record)
         try:
             answers = [callback(copy.deepcopy(record)) for callback in self._callbacks]
-        except Exception as error:  # It is the user's own, of any class.
+        except BaseException as error:  # It is the user's own, and may be `sys.exit`.
             self.error = error
             return Ending.CALLBACK_RAISED
         return Ending.CALLBACK if any(map(_is_true, answers)) else None

@@ -87,7 +87,7 @@ class _MLflow:
         from mlflow.entities import Param
 
         self._client = client = MlflowClient()
-        if known_id:
+        if known_id and self._has_run(known_id):
             self.id = known_id
             client.update_run(known_id, status="RUNNING")
             return
@@ -95,6 +95,16 @@ class _MLflow:
         experiment = found.experiment_id if found else client.create_experiment(tracked.project)
         self.id = client.create_run(experiment, run_name=tracked.name).info.run_id
         client.log_batch(self.id, params=[Param(k, str(v)) for k, v in tracked.config.items()])
+
+    def _has_run(self, run_id: str) -> bool:
+        from mlflow import MlflowException
+
+        try:
+            return self._client.get_run(run_id).info.lifecycle_stage == "active"
+        except MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return False
 
     def log(self, step: int, numbers: dict[str, float]) -> None:
         from mlflow.entities import Metric
@@ -150,19 +160,22 @@ class Trackers:
             run.folder.events,
             restored_step,
         )
-        self._ids: dict[str, str] = {}
+        # By tracker, its run's id, and the step after which it lacks steps if it does.
+        self._known: dict[str, tuple[str, int | None]] = {}
         with contextlib.suppress(OSError, ValueError, TypeError):
             if not restored_step:
                 self._file.unlink()
-            self._ids = dict(json.loads(self._file.read_bytes()))
+            for name, (id_, has) in dict(json.loads(self._file.read_bytes())).items():
+                self._known[name] = id_, restored_step if has is None else min(has, restored_step)
+            self._remember()
+        earlier = read_metrics(run.folder.metrics) if options.trackers else []
         self._queues = {name: queue.SimpleQueue[Record | bool]() for name in options.trackers}
-        self._threads = {}
-        for name, records in self._queues.items():
-            # One that is new to the run gets the earlier steps too.
-            for record in () if name in self._ids else read_metrics(run.folder.metrics):
-                records.put(record)
-            self._threads[name] = threading.Thread(target=self._serve, args=(name,), daemon=True)
-            self._threads[name].start()
+        self._threads = {
+            name: threading.Thread(target=self._serve, args=(name, earlier), daemon=True)
+            for name in self._queues
+        }
+        for thread in self._threads.values():
+            thread.start()
 
     def log(self, record: Record) -> None:
         for records in self._queues.values():
@@ -177,7 +190,12 @@ class Trackers:
             if thread.is_alive():
                 warn(f"{name} is still busy, so it may lack steps that metrics.jsonl has.")
 
-    def _serve(self, name: str) -> None:
+    def _remember(self, **changed: tuple[str, int | None]) -> None:
+        with self._lock:
+            self._known |= changed
+            self._file.write_text(json.dumps(self._known) + "\n")
+
+    def _serve(self, name: str, earlier: list[Record]) -> None:
         client, records, has_warned = None, self._queues[name], False
 
         @contextlib.contextmanager
@@ -190,12 +208,13 @@ class Trackers:
                     warn(f"{name} failed, and the run goes on: {brief(error)}")
                 has_warned = True
 
+        known_id, has = self._known.get(name, (None, 0))
         with guarded():
-            client = _CLIENTS[name](self._tracked, self._ids.get(name))
-            with self._lock:
-                self._ids[name] = client.id
-                self._file.write_text(json.dumps(self._ids) + "\n")
-        while not isinstance(record := records.get(), bool):
+            client = _CLIENTS[name](self._tracked, known_id)
+            has = has if client.id == known_id else 0
+            self._remember(**{name: (client.id, None)})
+        missed = iter([record for record in earlier if record["step"] > (has or 0)])
+        while not isinstance(record := next(missed, None) or records.get(), bool):
             for point in as_points(record) if client else ():
                 with guarded():
                     assert client
