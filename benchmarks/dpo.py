@@ -11,7 +11,7 @@ from functools import partial
 import torch
 
 from benchmarks import harness
-from benchmarks.training import CPU, Contender, serve
+from benchmarks.training import CPU, Contender, race, serve
 from shardwise.data import DataOptions
 from shardwise.data.read.sources import Named
 from shardwise.train.job.launch import launch
@@ -85,15 +85,7 @@ def compare(name, options):
         Contender(ours, WORKS[name], options.threads, harness.DEFAULT) as first,
         Contender(peer, WORKS[name], options.threads, harness.BEST) as other,
     ):
-        turns = harness.take_turns({"ours": first.step, "peer": other.step}, options.rounds)
-    return {
-        "pairs": name,
-        "our seconds": harness.median(turns["ours"]),
-        "its seconds": harness.median(turns["peer"]),
-        "ratio": harness.speedup(turns["ours"], turns["peer"]),
-        "our GB": first.gigabytes,
-        "its GB": other.gigabytes,
-    }
+        return {"pairs": name, **race(first, other, options.rounds)}
 
 
 def main():

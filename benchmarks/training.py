@@ -127,6 +127,18 @@ class Contender(contextlib.AbstractContextManager):
         self.process.join()
 
 
+def race(first, other, rounds):
+    turns = harness.take_turns({"ours": first.step, "peer": other.step}, rounds)
+    print(turns, file=sys.stderr)
+    return {
+        "our seconds": harness.median(turns["ours"]),
+        "its seconds": harness.median(turns["peer"]),
+        "ratio": harness.speedup(turns["ours"], turns["peer"]),
+        "our GB": first.gigabytes,
+        "its GB": other.gigabytes,
+    }
+
+
 def compare(name, options):
     work = WORKS[name]
     # Where torch has no tuned bf16, its step takes minutes, and its user would train in fp32.
@@ -135,17 +147,8 @@ def compare(name, options):
     with Contender(ours, work, options.threads, harness.DEFAULT) as first:
         for allocator in options.allocators:
             with Contender(peer, peer_work, options.threads, allocator) as other:
-                turns = harness.take_turns({"ours": first.step, "peer": other.step}, options.rounds)
-            print(name, allocator, turns, file=sys.stderr)
-            yield {
-                "step": name,
-                "peer": f"{peer_work.dtype}, {allocator}",
-                "our seconds": harness.median(turns["ours"]),
-                "its seconds": harness.median(turns["peer"]),
-                "ratio": harness.speedup(turns["ours"], turns["peer"]),
-                "our GB": first.gigabytes,
-                "its GB": other.gigabytes,
-            }
+                figures = race(first, other, options.rounds)
+            yield {"step": name, "peer": f"{peer_work.dtype}, {allocator}", **figures}
 
 
 def main():

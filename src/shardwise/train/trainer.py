@@ -99,10 +99,8 @@ class Trainer:
         tally, batches = Tally(), dataset.in_batches(self.spec.options.batch)
         with self._evaluating():
             for done, rows in enumerate(batches, 1):
-                scorer, count = (
-                    self._scorer(),
-                    self._count(dataset, rows, self._batch(dataset, rows)),
-                )
+                scorer = self._scorer()
+                count = self._count(dataset, rows, self._batch(dataset, rows))
                 micro_batches = self._run(dataset, rows, 1.0, self._scoring(scorer, dataset, 0))
                 tally.add({"loss": (self._totals(micro_batches)[0], count)}, *self._logged(scorer))
                 if progress:
@@ -211,13 +209,10 @@ class Trainer:
         length = functools.partial(row_tokens, dataset) if trims and not dataset.packs else None
         micro_batches = []
         for share in self.spec.dims.split_rows(rows, self.rank, length):
-            batch, objective = (
-                self._batch(dataset, share),
-                loss_of and functools.partial(loss_of, share),
-            )
-            micro_batches.append(
-                MicroBatch(trimmed(batch) if trims else batch, self.device, objective)
-            )
+            batch = self._batch(dataset, share)
+            batch = trimmed(batch) if trims else batch
+            objective = loss_of and functools.partial(loss_of, share)
+            micro_batches.append(MicroBatch(batch, self.device, objective))
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
 

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import hashlib
 import json
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
+from shardwise.data.chat.documents import cut_to_a_row, key_of, pieces_of
 from shardwise.data.chat.masks import Masker, Rendered
 from shardwise.data.chat.offsets import trained_tokens
 from shardwise.data.chat.probes import any_of
@@ -97,9 +97,9 @@ class Encoder:
             self._add_texts(sample, place)
         self._has_samples, self._report.pairs = True, is_pair
         # A long text's blocks can be held out one by one.
-        whole = None if isinstance(sample, Text) else _key(_content(sample))
+        whole = None if isinstance(sample, Text) else key_of(sample)
         self._pending[first:] = [
-            item._replace(key=whole or _key(item.text.encode()), columns=columns)
+            item._replace(key=whole or key_of(item.text), columns=columns)
             for item in self._pending[first:]
         ]
 
@@ -108,12 +108,19 @@ class Encoder:
         encoded = self._encoded()
         for item, whole in encoded:
             if self._report.pairs:
-                yield from self._cut([whole, next(encoded)[1]], item)
+                yield from cut_to_a_row([whole, next(encoded)[1]], self._report, item.place)
             elif item.spans is None and whole.trained[1:].all():
-                yield from self._split(whole, item)
+                self._note_text(len(whole.ids), item)
+                yield from pieces_of(whole, self._seq_len)
             else:
-                yield from self._cut([whole], item)
+                yield from cut_to_a_row([whole], self._report, item.place)
         self._report.added_ids = [id_ for id_ in self._added_ids if self._is_seen[id_]]
+
+    def _note_text(self, size: int, item: _Pending) -> None:
+        if item.add_start and (size > self._seq_len or not item.add_end):
+            self._report.count("split", item.place)
+        if size <= 1 and item.add_start and item.add_end:
+            self._report.count("nothing_to_learn", item.place)
 
     def _encoded(self) -> Iterator[tuple[_Pending, Document]]:
         pending, self._pending, self._pending_chars = self._pending, [], 0
@@ -277,49 +284,6 @@ class Encoder:
         # The template printed a BOS, and the sample began with one too.
         doubled = int(len(document) > 2 and document[0] == document[1] == self._bos)
         return Tokens(document[doubled:], trained[doubled:])
-
-    def _split(self, whole: Document, item: _Pending) -> Iterator[Document]:
-        size = len(whole.ids)
-        if item.add_start and (size > self._seq_len or not item.add_end):
-            self._report.count("split", item.place)
-        if size <= 1 and item.add_start and item.add_end:
-            self._report.count("nothing_to_learn", item.place)
-        starts = list(range(0, size, self._seq_len))
-        # A last piece of one token would have nothing to learn.
-        if len(starts) > 1 and starts[-1] == size - 1 and self._seq_len > 2:
-            starts[-1] -= 1
-        for start, stop in zip(starts, [*starts[1:], size], strict=False):
-            if stop - start > 1:
-                whole.trained[start] = False
-                key = _key(f"{whole.key} {start}".encode())
-                yield Document(whole.ids[start:stop], whole.trained[start:stop], key, whole.columns)
-
-    def _cut(self, wholes: list[Document], item: _Pending) -> Iterator[Document]:
-        """One sample's documents, of which all are kept or none."""
-        size = self._seq_len
-        for whole in wholes:
-            whole.trained[:1] = False
-        kept = [x._replace(ids=x.ids[:size], trained=x.trained[:size]) for x in wholes]
-        if lost := sum(max(len(whole.ids) - size, 0) for whole in wholes):
-            self._report.count("cut", item.place)
-            self._report.cut_tokens += lost
-        if not all(each.trained.any() for each in kept):
-            self._report.count("nothing_to_learn", item.place)
-            return
-        if len(kept) == 2 and np.array_equal(kept[0].ids, kept[1].ids):
-            self._report.count("equal_sides", item.place)
-        yield from kept
-
-
-def _content(sample: Chat | Pair | Tokens) -> bytes:
-    if isinstance(sample, Tokens):
-        return sample.ids.tobytes()
-    return ascii([x.messages for x in (sample if isinstance(sample, Pair) else [sample])]).encode()
-
-
-def _key(content: bytes) -> int:
-    """It decides what a run holds out, so it must never change."""
-    return int.from_bytes(hashlib.blake2b(content, digest_size=8).digest())
 
 
 def _backend_of(tokenizer: PreTrainedTokenizerBase) -> Any:

@@ -18,7 +18,7 @@ from shardwise.console import say, warn
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
 from shardwise.tensor.comm.together import on_first_rank, together
-from shardwise.train.faults import RunFailed
+from shardwise.train.faults import RunFailed, describe_failure
 from shardwise.train.job.best import best_checkpoint, export_best
 from shardwise.train.job.export.results import (
     adopt_earlier_results,
@@ -28,7 +28,7 @@ from shardwise.train.job.export.results import (
     needs_own_base,
 )
 from shardwise.train.job.inputs.datasets import InMemory
-from shardwise.train.job.launch import Served, describe_failure, join_group, launch
+from shardwise.train.job.launch import launch
 from shardwise.train.job.loop import evaluate_rank, train_rank
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.job.report.reporter import Callback, Reporter
@@ -38,6 +38,7 @@ from shardwise.train.job.settings import check_unchanged
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
 from shardwise.train.job.summary import remark_on_validation, summarize
+from shardwise.train.job.worker import Served, join_group
 from shardwise.train.options import TrainOptions
 from shardwise.train.own_code import pickled_by_value
 from shardwise.train.result import TrainResult

@@ -6,17 +6,12 @@ the first cause told apart from the broken connections that follow it.
 """
 
 import contextlib
-import datetime
 import multiprocessing
-import operator
 import os
-import pickle
 import signal
 import sys
 import tempfile
-import threading
 import time
-import traceback
 import types
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -25,23 +20,23 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from multiprocessing.util import get_temp_dir
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
-from torch.distributed import FileStore, HashStore  # type: ignore[attr-defined]
+from torch.distributed import HashStore  # type: ignore[attr-defined]
 
-from shardwise.console import flush
 from shardwise.errors import UsageError
-from shardwise.ops.native import claim_thread_pool
 from shardwise.train.faults import RunFailed
 from shardwise.train.job.stopping import STOP_SIGNALS, handling_stop_signals
+from shardwise.train.job.worker import Report, join_group, serve
 
 T = TypeVar("T")
 
 # Workers fork from one process that has imported these, so the import is paid for once.
 PRELOADED = [
     "shardwise.train.job.loop",
+    "shardwise.train.job.worker",
     "torch.distributed.fsdp",
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
@@ -51,15 +46,6 @@ PRELOADED = [
 # A killed rank's exit is seen a moment after its peers report their broken connections.
 _SETTLE_SECONDS = 0.5
 _MOST_PROCESSES = 64
-_to_launcher: Connection
-
-
-@dataclass(frozen=True)
-class _Report:
-    rank: int
-    time: float
-    result: Any = None
-    error: BaseException | None = None
 
 
 @dataclass
@@ -67,25 +53,7 @@ class _Worker:
     rank: int
     process: BaseProcess
     pipe: Connection
-    report: _Report | None = None
-
-
-def join_group(device_type: str, local_rank: int, timeout: float, **rendezvous: Any) -> None:
-    if device_type == "cuda":
-        torch.cuda.set_device(local_rank)
-    backend = "cpu:gloo,cuda:nccl" if device_type == "cuda" else "gloo"
-    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
-
-
-def share_cores(ranks: int) -> None:
-    """Call before joining a group, since gloo's threads inherit the policy.
-
-    With no core to spare, gloo's reader thread preempts the thread whose lock it needs, and spins.
-    A batch thread waits its turn instead.
-    """
-    if sys.platform == "linux" and ranks >= len(os.sched_getaffinity(0)):
-        with contextlib.suppress(OSError):
-            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    report: Report | None = None
 
 
 def check_process_count(count: int) -> None:
@@ -104,20 +72,6 @@ def warm_up() -> None:
     for helper in (resource_tracker, forkserver):
         with _stop_signals_blocked(), _main_hidden():
             helper.ensure_running()
-
-
-class Served:
-    """In a worker, stands for the object that its launcher serves, and waits for each call."""
-
-    def __getattr__(self, name: str) -> Callable[..., Any]:
-        if name.startswith("_"):
-            raise AttributeError(name)
-
-        def call(*args: Any, **kwargs: Any) -> Any:
-            _to_launcher.send(operator.methodcaller(name, *args, **kwargs))
-            return _to_launcher.recv()
-
-        return call
 
 
 def launch(
@@ -151,7 +105,7 @@ def launch(
         try:
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
-                process = context.Process(target=_work, args=(*work, rank, threads, theirs, *group))
+                process = context.Process(target=serve, args=(*work, rank, threads, theirs, *group))
                 with _main_hidden():
                     process.start()
                 theirs.close()
@@ -247,71 +201,6 @@ def _describe_death(worker: _Worker) -> str:
         return f"Rank {worker.rank} ended with status {status} before its work was done."
     hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
     return f"Rank {worker.rank} was killed by {signal.Signals(-status).name}.{hint}"
-
-
-def _work(
-    function: bytes,
-    environment: dict[str, str],
-    precision: str,
-    rank: int,
-    threads: int,
-    pipe: Connection,
-    world_size: int,
-    device_type: str,
-    timeout: float,
-    store: Path,
-) -> NoReturn:
-    global _to_launcher
-    _to_launcher = pipe
-    threading.Thread(target=_end_with_parent, daemon=True).start()
-    # The server that we were forked from has the environment of the first launch.
-    os.environ.clear()
-    os.environ.update(environment)
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    os.environ.update(GLOO_SOCKET_IFNAME=loopback, NCCL_SOCKET_IFNAME=loopback)
-    torch.set_num_threads(threads)
-    torch.set_float32_matmul_precision(precision)
-    claim_thread_pool()  # The server that we were forked from has only imported.
-    share_cores(world_size)
-    try:
-        shared = FileStore(str(store), world_size)
-        join_group(device_type, rank, timeout, store=shared, rank=rank, world_size=world_size)
-        report = _Report(rank, 0.0, result=pickle.loads(function)())
-    except KeyboardInterrupt:
-        pipe.send(_Report(rank, time.monotonic(), error=KeyboardInterrupt()))
-        _end_with_parent()
-    except Exception as error:
-        report = _Report(rank, time.monotonic(), error=describe_failure(error, rank, timeout))
-    flush()
-    pipe.send(report)
-    # Connections stay open until the launcher ends us, so that peers neither lose messages that
-    # are in flight nor bury this rank's cause under errors of their own.
-    _end_with_parent()
-
-
-def describe_failure(error: Exception, rank: int, timeout: float) -> Exception:
-    """The error as the user should see it: a traceback only if its cause is not understood."""
-    # torch's pipeline wraps what a stage raises.
-    if cause := next((x for x in (error, error.__cause__) if isinstance(x, UsageError)), None):
-        return UsageError(str(cause))
-    if isinstance(error, RunFailed):
-        return error
-    details = "".join(traceback.format_exception(error)).rstrip()
-    if isinstance(error, RuntimeError) and any(
-        words in details.lower() for words in ("timed out", "wait timeout")
-    ):
-        return RunFailed(
-            f"The run stalled: rank {rank} waited {timeout:g} seconds for another rank. "
-            "If a step or a save can take that long, raise --timeout."
-        )
-    return RunFailed(f"Rank {rank} raised {type(error).__name__}: {error}\n\n{details}")
-
-
-def _end_with_parent() -> NoReturn:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(1)
 
 
 @contextlib.contextmanager
