@@ -54,6 +54,13 @@ CASES = [
     case("qwen3_moe", MIXED, tp=2, pp=2),
     case("qwen2", DENSE, dp=2, pp=2, batch=8, micro_batch=1, dtype="bf16"),
     case("mixtral", MOE, dp=2, tp=2, ep=2, etp=1, sequence_parallel=True),
+    case("llama", DENSE, dp=2, freeze=("embedding", "layers.0-2")),
+    more("llama", DENSE, freeze=("embedding", "layers.0", "layers.2-3")),
+    more("qwen2", DENSE, dp=2, lora=4, unfreeze=("layers.3",), dtype="bf16"),
+    more("llama", DENSE, lora=4, freeze=("layers.0-1",)),
+    more("llama", DENSE, pp=2, freeze=("embedding", "layers.0-2")),
+    more("mixtral", MOE, ep=2, freeze=("*",), unfreeze=("layers.1.mlp.experts",)),
+    more("llama", DENSE, optimizer="muon"),
     more("llama", DENSE),
     more("llama", DENSE, dtype="bf16"),
     more("mixtral", MOE, ep=2, dtype="bf16", micro_batch=1),
@@ -139,3 +146,10 @@ def test_fused_attention_keeps_no_scores():
         return Tracer(spec).trace(spec).layers[1].forward.net
 
     assert kept(4096) == 2 * kept(2048)
+
+
+def test_a_stand_in_has_both_cases_of_what_trains_in_only_some_layers():
+    spec = spec_of("llama", DENSE, 64, lora=2, unfreeze=("layers.1",))
+    small = spec.standing_in(spec.config, spec.options, 64)
+    whole, adapted = small.shapes.keys() - small.frozen, small.lora.targets
+    assert [{*map(small.structure.layer_of, x)} for x in (whole, adapted)] == [{3}, {0, 1, 2}]

@@ -9,6 +9,8 @@ from transformers import AutoTokenizer
 
 import shardwise as sw
 from shardwise.data import byte_tokenizer
+from shardwise.train.start.changes import Changes, add_tokens
+from tests.model.zoo import default_config, store_tiny
 from tests.train.common import (
     DENSE,
     MOE,
@@ -44,7 +46,17 @@ ADAPTERS = {
         "llama",
         QV | {"trainable_token_indices": {"embed_tokens": [97], "lm_head": [98, 32]}},
     ),
+    "tokens of a tied head": (DENSE, QV | {"trainable_token_indices": {"lm_head": [98, 99]}}),
+    "tokens, apart on a tied pair": (
+        DENSE,
+        QV | {"trainable_token_indices": {"embed_tokens": [97, 32], "lm_head": [98, 99]}},
+    ),
+    "a pair that PEFT fails to tie": (
+        "gpt2",
+        {"target_modules": ["c_attn"], "modules_to_save": ["wte"], "ensure_weight_tying": True},
+    ),
     "resized": ("llama", QV),
+    "shrunk": (DENSE, QV),
 }
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -65,8 +77,9 @@ def make_adapter(base, folder, settings, rows=None):
 
 @pytest.mark.parametrize("name", ADAPTERS)
 def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, tmp_path, name):
-    (family, settings), rows = ADAPTERS[name], 272 if name == "resized" else None
-    theirs = make_adapter(shop.model(family), tmp_path, settings, rows)
+    (family, settings), rows = ADAPTERS[name], {"resized": 272, "shrunk": 265}.get(name)
+    folder = shop.model(family, **{"vocab_size": 280} if name == "shrunk" else {})
+    theirs = make_adapter(folder, tmp_path, settings, rows)
     run = shop.run(tmp_path, steps=2, router_loss=0.0)
     (loss := mean_loss(theirs, shop.documents(1))).backward()
     assert run.metrics[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
@@ -76,7 +89,7 @@ def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, t
         )
         assert run.metrics[0]["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
 
-    base, ids = load(shop.model(family)), torch.tensor([[257, 97, 98, 32, 99, 97]])
+    base, ids = load(folder), torch.tensor([[257, 97, 98, 32, 99, 97]])
     base.resize_token_embeddings(rows)
     merged = load(run.model)(ids).logits
     torch.testing.assert_close(PeftModel.from_pretrained(base, run.adapter)(ids).logits, merged)
@@ -85,6 +98,36 @@ def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, t
     assert again == pytest.approx(
         sw.evaluate(model=run.model, data=shop.held_out, seq_len=46), rel=1e-5
     )
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3_5", pytest.param("llama4", marks=pytest.mark.exhaustive)]
+)
+def test_an_adapter_of_a_wrappers_text_model_goes_on_and_never_loads_as_nothing(
+    shop, tmp_path, family
+):
+    folder, ids = store_tiny(family, tmp_path / "base"), torch.tensor([[257, 97, 98, 32, 99, 97]])
+    one = r"model\.layers\.\d\.self_attn\.v_proj"
+    patterns = {
+        "rank_pattern": {one: 6},
+        "alpha_pattern": {one: 10},
+        "modules_to_save": ["lm_head"],
+    }
+    theirs = make_adapter(folder, tmp_path / "adapter", QV | patterns)
+    run = shop.run(tmp_path / "adapter", steps=1, router_loss=0.0)
+    expected = mean_loss(theirs, shop.documents(1)).item()
+    assert run.metrics[0]["loss"] == pytest.approx(expected, rel=1e-5)
+    adapted = AutoPeftModelForCausalLM.from_pretrained(run.adapter)
+    torch.testing.assert_close(adapted(ids).logits, load(run.model)(ids).logits, rtol=0, atol=1e-4)
+    with pytest.raises(ValueError, match="No modules were targeted|not found in the base"):
+        PeftModel.from_pretrained(load(folder), run.adapter)
+
+
+def test_a_module_that_an_adapter_saves_can_be_frozen(shop, tmp_path):
+    theirs = make_adapter(shop.model("llama"), tmp_path, QV | {"modules_to_save": ["lm_head"]})
+    run = shop.run(tmp_path, steps=1, freeze="head")
+    for model in (load(run.model), AutoPeftModelForCausalLM.from_pretrained(run.adapter)):
+        assert model.lm_head.weight.equal(theirs.lm_head.weight)
 
 
 @pytest.mark.parametrize(
@@ -187,6 +230,7 @@ NEW = {"add_tokens": ["cde", "ghij", "<|end|>"]}
         (DENSE, 263, {"lora": 2}),
         ("llama", 270, {"lora": 2}),
         ("phi", 263, {"lora": 2}),
+        ("ctrl", 263, {"lora": 2}),  # Its head is tied and has a bias.
         ("llama", 263, {"lora": 2, "unfreeze": "embedding,head"}),
     ],
 )
@@ -209,6 +253,30 @@ def test_added_tokens_start_as_the_mean_of_their_pieces_and_train(shop, family, 
         assert again == pytest.approx(
             sw.evaluate(model=run.model, data=shop.held_out, seq_len=46), rel=1e-5
         )
+
+
+def test_a_token_that_is_there_already_leaves_the_tokenizer_as_it_is(capsys):
+    tokenizer = byte_tokenizer()
+    assert add_tokens(tokenizer, ["a", "é", "<|end|>"], 263) == {}
+    assert tokenizer.backend_tokenizer.to_str() == byte_tokenizer().backend_tokenizer.to_str()
+    assert capsys.readouterr().err.count("is not added") == 2
+    with pytest.raises(sw.UsageError, match="would be decoded as"):
+        add_tokens(tokenizer, ["café"], 263)
+
+
+@pytest.mark.parametrize(
+    ("family", "cause"),
+    [("gemma4_text", "vocab_size_per_layer_input"), ("deepseek_v4", "tid2eid"), ("moshi", "")],
+)
+def test_a_model_with_other_tables_by_token_does_not_grow(family, cause):
+    config = default_config(family)
+    with pytest.raises(sw.UsageError, match=f"cannot be resized.*{cause}"):
+        Changes(None, {config.vocab_size: [0]}).check_resizable(config)
+
+
+def test_added_tokens_that_cannot_train_are_warned_of(shop, capsys):
+    shop.run(shop.model("llama"), steps=1, freeze="head", **NEW)
+    assert "rows in lm_head are frozen" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(

@@ -49,6 +49,8 @@ def read(
             return trained.read(step, read, base, merged)
     except OSError as error:
         raise UsageError(f"Cannot read {error.filename or path}: {error.strerror}.") from error
+    if (path / "adapter_config.json").is_file():
+        raise UsageError(f"{path} holds only an adapter. Give a whole model, or a run's folder.")
     raise UsageError(
         f"{path} is not a checkpoint in a known format. Give a .nemo file, or the folder that has "
         "model.safetensors or its index (Hugging Face), latest_checkpointed_iteration.txt "

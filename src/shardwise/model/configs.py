@@ -89,6 +89,14 @@ def model_class(config: "PreTrainedConfig") -> "type[PreTrainedModel]":
     )
 
 
+def causal_class(config: "PreTrainedConfig") -> "type[PreTrainedModel] | None":
+    """What `AutoModelForCausalLM` builds. Of some wrappers, that is the text model alone."""
+    import transformers
+
+    mapping: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    return mapping.get(type(config), None)
+
+
 def build_model(
     config: "PreTrainedConfig",
     dtype: torch.dtype = torch.float32,

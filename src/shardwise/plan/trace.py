@@ -4,6 +4,7 @@ Layers of one kind do the same, so the traced model has only one of each, after 
 that one's input may need no gradient.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -98,6 +99,42 @@ class Trace:
         return sum(block.forward.flops + block.backward.flops for block in blocks)
 
 
+@dataclass(frozen=True)
+class _Role:
+    """Layers of one kind differ in what trains, if a pattern freezes some."""
+
+    layer: int
+    """The first in which the same weights train."""
+    is_reached: bool
+    """Whether its input needs a gradient."""
+
+
+def _roles(spec: TrainSpec) -> Iterator[_Role]:
+    structure, whole = spec.structure, spec.shapes.keys() - spec.frozen
+    trained = collections.defaultdict[int | None, set[tuple[str, bool]]](set)
+    for name in (*whole, *(spec.lora.targets if spec.lora else ())):
+        if not within(name, spec.survey.after_layers):
+            trained[structure.layer_of(name)].add((structure.key(name), name in whole))
+    layers = [trained[index] for index in range(len(structure.layers))]
+    for index, own in enumerate(layers):
+        # A pipeline asks for the gradient of each later stage's input.
+        is_reached = any([trained[None], *layers[:index]]) or index not in spec.dims.stages[0]
+        yield _Role(layers.index(own), is_reached)
+
+
+def _in_role(short: TrainSpec, role: _Role, stand_in: int) -> TrainSpec:
+    """Backward runs as far as the first weight that trains, and there must be one."""
+    structure, lora = short.structure, short.lora
+    earlier = () if role.is_reached else structure.layers[:stand_in]
+    end = (not role.is_reached and short.survey.after_layers) or [structure.embedding]
+    frozen = short.frozen | {name for name in short.shapes if within(name, earlier)}
+    if lora:
+        targets = {name: its for name, its in lora.targets.items() if not within(name, earlier)}
+        lora = dataclasses.replace(lora, targets=targets)
+    frozen = frozenset(name for name in frozen if not within(name, end))
+    return dataclasses.replace(short, frozen=frozen, lora=lora)
+
+
 class Tracer:
     """Traces layouts of one model. Those that differ only in dp or pp share their trace."""
 
@@ -114,10 +151,18 @@ class Tracer:
         self._traces: dict[object, Trace] = {}
 
     def trace(self, spec: TrainSpec, skew: float = 1.0) -> Trace:
-        short = self.shortened(spec)
+        whole = self._trace(spec, skew, None)
+        if not (spec.options.freeze or spec.options.unfreeze):
+            return whole
+        roles = enumerate(_roles(spec))
+        layers = [self._trace(spec, skew, role).layers[index] for index, role in roles]
+        return dataclasses.replace(whole, layers=layers)
+
+    def _trace(self, spec: TrainSpec, skew: float, role: _Role | None) -> Trace:
+        short = self.shortened(spec, role)
         options, skew = short.options, skew if short.dims.ep > 1 else 1.0
         key = (
-            *(short.dims, short.seq_len, bool(short.aliases), skew),
+            *(short.dims, short.seq_len, bool(short.aliases), skew, role),
             *(options.sequence_parallel, options.recompute, options.dtype, options.lora),
         )
         if key not in self._traces:
@@ -127,17 +172,21 @@ class Tracer:
             self._traces[key] = Trace(embedding, layers, head, boundary)
         return self._traces[key]
 
-    def shortened(self, spec: TrainSpec) -> TrainSpec:
-        """The traced layers in one stage, on the fewest ranks that have the same tp, ep and etp."""
+    def shortened(self, spec: TrainSpec, role: _Role | None = None) -> TrainSpec:
+        """The traced layers in one stage, on the fewest ranks that have the same tp, ep and etp.
+
+        With a `role`, only the layers' blocks are of use.
+        """
         dims, options = spec.dims, spec.options
         # On separate stages, a tied embedding and head are separate tensors.
-        is_tied = bool(spec.aliases) and dims.pp == 1
-        if (key := (is_tied, options.lora)) not in self._short:
+        is_tied = bool(spec.aliases) and dims.pp == 1 and role is None
+        if (key := (is_tied, options.lora, role)) not in self._short:
             config = copy.deepcopy(self._config)
             if not is_tied:
                 config.tie_word_embeddings = text_config(config).tie_word_embeddings = False
             alone = dataclasses.replace(options, pp=1, stage_layers=())
-            self._short[key] = spec.standing_in(config, alone, spec.seq_len)
+            short = spec.standing_in(config, alone, spec.seq_len, role.layer if role else None)
+            self._short[key] = _in_role(short, role, self.stand_ins[role.layer]) if role else short
         short, group = self._short[key], dims.ep * dims.etp
         dims = dataclasses.replace(
             dims,

@@ -104,19 +104,32 @@ class TrainSpec:
         return wide.under(self.options, world_size)
 
     def standing_in(
-        self, config: "PreTrainedConfig", options: TrainOptions, seq_len: int
+        self,
+        config: "PreTrainedConfig",
+        options: TrainOptions,
+        seq_len: int,
+        layer: int | None = None,
     ) -> "TrainSpec":
-        """Of a smaller model. A weight of its trains if one like it does in any layer here."""
+        """Of a smaller model, whose weights train as those like them do here, or in that `layer`.
+
+        What trains in only some layers here trains in the last there, so that both cases occur.
+        """
         options = dataclasses.replace(options, freeze=(), unfreeze=())
         small = TrainSpec.of(config, self.findings, options, seq_len)
 
         def like(names: Iterable[str]) -> set[str]:
-            own = {*names}
+            own = {
+                name
+                for name in names
+                if layer is None or self.structure.layer_of(name) in (None, layer)
+            }
             own |= {alias for alias, name in self.aliases.items() if name in own}
             keys = set(map(self.structure.key, own))
             return {name for name in small.shapes if small.structure.key(name) in keys}
 
-        frozen = small.shapes.keys() - like(self.shapes.keys() - self.frozen) if self.frozen else ()
+        last = {small.structure.key(name): name for name in small.shapes}.values()
+        trained = like(self.shapes.keys() - self.frozen) - like(self.frozen).difference(last)
+        frozen = small.shapes.keys() - trained if self.frozen else ()
         lora = small.lora
         if lora and self.lora:
             kept = like(self.lora.targets).intersection(frozen)

@@ -92,6 +92,9 @@ def prepare_run(
         added = sorted({id_ for report in reports for id_ in report.added_ids})
         found = unlearned_tokens(model.origin, spec, tokenizer, added, str(other or ""))
         spec = _with_tokens(spec, tokenizer, sorted({*found, *model.changes.tokens}), state)
+    stay_frozen = spec.token_modules and not (spec.lora and spec.options.lora_tokens)
+    if model.changes.new_tokens and stay_frozen and not options.is_evaluation:
+        warn(f"The added tokens' rows in {' and '.join(spec.token_modules)} are frozen.")
     spec = _with_defaults(spec, len(datasets.train))
     assert spec.options.steps
     source = model.origin.source(make_assets(model, spec, template, stop_ids), model.changes)

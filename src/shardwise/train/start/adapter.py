@@ -46,6 +46,10 @@ _CHOICES: dict[str, tuple[Any, ...]] = {
 }
 _FACTOR = re.compile(r"(.+?)((?:\.base_layer)*)\.lora_([AB])\.weight")
 TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"
+# The text model's and the head's paths in a class of their own, and in transformers' wrappers.
+_TEXT_MODEL = re.compile(r"(model\.language_model|language_model\.model|model)(?=\.)")
+_HEAD = re.compile(r"(language_model\.)?lm_head(?=\.)")
+_ONE_EXPERT = re.compile(r"experts\.\d+\.")
 _WRAPPERS = re.compile(r"\.(token_adapter|base_layer)(?=\.)")
 
 
@@ -78,7 +82,7 @@ class PeftAdapter:
     untied: dict[str, str] = field(default_factory=dict)
     """Weights that the base ties to another, and that the adapter tells apart."""
     vocabulary: int = 0
-    """The least that it needs."""
+    """The size to which it has resized the base's, or else 0."""
 
     @staticmethod
     def of(folder: Path, settings: Settings, model: Any) -> "PeftAdapter":
@@ -87,7 +91,7 @@ class PeftAdapter:
         structure, stored = Structure.of(model), adapter.stored()
         layered = collections.defaultdict[str, dict[int, dict[str, str]]](dict)
         for key in stored:
-            name = key.removeprefix(PEFT_PREFIX)
+            name = _in_model(key.removeprefix(PEFT_PREFIX), model, structure)
             if factor := _FACTOR.fullmatch(name):
                 layered[factor[1]].setdefault(factor[2].count("."), {})[factor[3]] = key
             elif (weight := f"{name.removesuffix(TOKEN_ROWS)}.weight") in state:
@@ -105,11 +109,10 @@ class PeftAdapter:
         ]
         adapter._resolve_ties(aliases(model), stored)
         embedding = adapter.replaced.get(f"{structure.embedding}.weight")
-        is_resized = (
-            embedding and stored[embedding].shape != state[f"{structure.embedding}.weight"].shape
-        )
-        rows = [stored[embedding].shape[0]] if embedding and is_resized else []
-        adapter.vocabulary = max([0, *rows, *(id_ + 1 for id_ in adapter.tokens)])
+        before = len(state[f"{structure.embedding}.weight"])
+        rows = stored[embedding].shape[0] if embedding else before
+        rows = max([rows, *(id_ + 1 for id_ in adapter.tokens)])
+        adapter.vocabulary = rows if rows != before else 0
         return adapter
 
     @property
@@ -198,6 +201,11 @@ class PeftAdapter:
         if len(weights) > len(by_depth):
             named = self.settings.get("target_parameters", [])
             weights = [name for name in weights if any(matches(name, each) for each in named)]
+        if not weights and _ONE_EXPERT.search(module):
+            raise UsageError(
+                f"The adapter in {self.folder} has LoRA on {module}, one expert, as transformers 4 "
+                "held them. Load it with PEFT and save it again, which stacks the experts."
+            )
         if sorted(by_depth) != list(range(len(weights))):
             raise self._unfit(f"LoRA on {module}, which has no such weight in that model")
         self.factors |= {name: by_depth[depth] for depth, name in enumerate(reversed(weights))}
@@ -216,11 +224,15 @@ class PeftAdapter:
 
     def _resolve_ties(self, tied: Mapping[str, str], stored: Mapping[str, LazyTensor]) -> None:
         """PEFT trains a copy of each module to save, so a tied pair may have drifted apart."""
+        # It ties the copies only if one has one of these names.
+        names = {name.rpartition(".")[2] for name in self.settings.get("modules_to_save", [])}
+        ties = self.settings.flag("ensure_weight_tying") and names & {"embed_tokens", "lm_head"}
         for alias, first in tied.items():
             keys = [self.replaced.get(name) for name in (first, alias)]
             sums = {key and crc32(stored[key].stream()) for key in keys}
             is_saved = within(alias, self.trained_modules) or within(first, self.trained_modules)
-            if is_saved and len(sums) > 1 and not self.settings.flag("ensure_weight_tying"):
+            own, other = (self.token_rows.get(name, ([],))[0] for name in (alias, first))
+            if (is_saved and len(sums) > 1 and not ties) or (own and own != other):
                 self.untied[alias] = first
                 continue
             for table in (self.replaced, self.token_rows):
@@ -233,13 +245,31 @@ class PeftAdapter:
         return alpha / (math.sqrt(rank) if self.settings.flag("use_rslora") else rank)
 
     def _of(self, patterns: str, name: str, default: Any) -> Any:
-        table, path = self.settings.section(patterns), name.removesuffix(".weight")
+        table, key = self.settings.section(patterns), min(self.factors[name].values())
+        # As the adapter spells it, which may be for another class.
+        path = _FACTOR.sub(r"\1", key.removeprefix(PEFT_PREFIX))
+        path += "" if name.endswith(".weight") else "." + name.rpartition(".")[2]
         read = table.size if patterns == "rank_pattern" else table.number
-        found = (key for key in table.values if re.match(rf"(.*\.)?({key})$", path))
-        return next(map(read, found), default)
+        found = (each for each in table.values if re.match(rf"(.*\.)?({each})$", path))
+        try:
+            return next(map(read, found), default)
+        except re.error as error:
+            raise UsageError(f"{self.settings.label} has a bad {patterns}: {error}.") from None
 
     def _unfit(self, what: str) -> UsageError:
         return UsageError(
             f"The adapter in {self.folder} has {what}. If it was made for this base model, merge "
             "it in with PEFT and start from the result."
         )
+
+
+def _in_model(name: str, model: Any, structure: Structure) -> str:
+    """A wrapper's adapter may have been made on its text model, or under an earlier naming."""
+    if not structure.towers or within(name, structure.towers):
+        return name
+    if _HEAD.match(name) and structure.head:
+        return _HEAD.sub(structure.head, name, count=1)
+    found = _TEXT_MODEL.match(name)
+    text, rest = structure.embedding.rpartition(".")[0], name[found.end() :] if found else ""
+    is_of_text = found and hasattr(model.get_submodule(text), rest.split(".")[1])
+    return text + rest if is_of_text else name

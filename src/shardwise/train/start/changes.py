@@ -9,9 +9,10 @@ import torch
 
 from shardwise.checkpoint.engine.computed import Patched
 from shardwise.checkpoint.engine.lazy import LazyTensor
+from shardwise.console import warn
 from shardwise.errors import UsageError
-from shardwise.model.configs import setting, text_config
-from shardwise.model.structure import within
+from shardwise.model.configs import build_model, setting, text_config
+from shardwise.model.structure import Structure, within
 from shardwise.train.spec import TrainSpec
 from shardwise.train.start.adapter import PeftAdapter
 
@@ -33,8 +34,11 @@ class Changes:
     def settings(self, config: "PreTrainedConfig") -> dict[str, int]:
         """The keys of the stored model's configuration that get another value."""
         adapter, changed = self.adapter, dict[str, int]()
-        needed = max([adapter.vocabulary if adapter else 0, *(id_ + 1 for id_ in self.new_tokens)])
-        if needed > setting(config, ["vocab_size"]):
+        stored = setting(config, ["vocab_size"])
+        needed = max(
+            [(adapter and adapter.vocabulary) or stored, *(x + 1 for x in self.new_tokens)]
+        )
+        if needed != stored:
             changed["vocab_size"] = needed
         if adapter and adapter.untied:
             changed["tie_word_embeddings"] = False
@@ -47,6 +51,33 @@ class Changes:
             if key in vars(config):
                 setattr(config, key, value)
         return config
+
+    def check_resizable(self, stored: "PreTrainedConfig") -> None:
+        """Only an embedding and a head with one row a token can change their size."""
+        if "vocab_size" not in self.settings(stored):
+            return
+        model = build_model(stored)
+        structure, before = Structure.of(model), model.state_dict()
+        after, own = build_model(self.config(stored)).state_dict(), _token_modules(structure)
+        others = [
+            *(
+                name
+                for name in after
+                if after[name].shape != before[name].shape and not within(name, own)
+            ),
+            *(
+                key
+                for key, x in text_config(stored).to_dict().items()
+                if "vocab_size" in key and key != "vocab_size" and x
+            ),
+            *[structure.embedding]
+            * (len(model.get_input_embeddings().weight) != structure.sizes.vocabulary),
+        ]
+        if others:
+            raise UsageError(
+                f"This model's vocabulary cannot be resized, since its {others[0]} goes by the "
+                "vocabulary too. In place of new tokens, use some that its tokenizer reserves."
+            )
 
     def tensors(self, spec: TrainSpec, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
         """Those that differ from the stored model's, and an adapter's factors."""
@@ -73,8 +104,18 @@ def add_tokens(
     from tokenizers import AddedToken
 
     known, spelled = tokenizer.get_vocab(), copy.deepcopy(tokenizer)
-    tokenizer.add_tokens([AddedToken(x, normalized=False) for x in dict.fromkeys(texts)])
+    # Adding one that it has would cut every word that holds it.
+    for text in (x for x in texts if x in known and x not in tokenizer.get_added_vocab()):
+        warn(f"{text!r} is in the tokenizer's vocabulary already, so it is not added.")
+    lacking = dict.fromkeys(text for text in texts if text not in known)
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in lacking])
     new = {id_: x for x, id_ in tokenizer.get_vocab().items() if x not in known}
+    for id_, text in new.items():
+        if "\ufffd" in (decoded := tokenizer.decode([id_])) and "\ufffd" not in text:
+            raise UsageError(
+                f"--add-tokens {text!r} would be decoded as {decoded!r}: this tokenizer reads its "
+                "accented letters as bytes. Spell it without them."
+            )
     # Some tokenizers have a token or two past the model's rows already.
     for id_ in range(vocabulary, max(new, default=0)):
         new.setdefault(id_, "")
@@ -82,8 +123,12 @@ def add_tokens(
     return {id_: [x for x in its if x < vocabulary] or [0] for id_, its in sorted(pieces.items())}
 
 
+def _token_modules(structure: Structure) -> list[str]:
+    return list(filter(None, (structure.embedding, structure.head)))
+
+
 def _by_token(spec: TrainSpec) -> list[str]:
     """The weights and biases of the embedding and the head."""
-    modules = list(filter(None, (spec.structure.embedding, spec.structure.head)))
+    modules = _token_modules(spec.structure)
     shapes = {name: shape for name, shape in spec.shapes.items() if within(name, modules)}
     return [name for name, shape in shapes.items() if shape and shape[0] >= spec.sizes.vocabulary]

@@ -13,6 +13,7 @@ from shardwise.checkpoint.engine.computed import InMemory
 from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.checkpoint.engine.output import write_file
 from shardwise.layout import Part
+from shardwise.model.configs import causal_class, model_class
 from shardwise.model.experts import factor_names
 from shardwise.model.patterns import matches
 from shardwise.model.structure import within
@@ -69,11 +70,20 @@ def write_adapter(
         "target_modules": modules,
         "target_parameters": parameters or None,
     }
+    if (kind := model_class(spec.config)) is not causal_class(spec.config):
+        # Only with no task does AutoPeftModelForCausalLM take the class from the adapter.
+        config["task_type"] = None
+        config["auto_mapping"] = {
+            "base_model_class": kind.__name__,
+            "parent_library": "transformers",
+        }
     if token_modules:
         config["trainable_token_indices"] = dict.fromkeys(token_modules, lora.tokens)
     if saved:
         config["modules_to_save"] = saved
-    if any(within(alias, saved) for alias in spec.aliases):
+    # In tying a head, PEFT drops its bias. Without that it loads the two equal copies.
+    tied = [alias for alias in spec.aliases if within(alias, saved)]
+    if tied and not any(alias.removesuffix("weight") + "bias" in spec.shapes for alias in tied):
         config["ensure_weight_tying"] = True
     if lora.ranks:
         ranks = {re.escape(name.removesuffix(".weight")): n for name, n in lora.ranks.items()}
@@ -94,17 +104,25 @@ def _modules_to_save(spec: TrainSpec, stored: StoredTraining, changes: Changes) 
         names |= changed | (
             {*adapter.replaced, *adapter.untied, *adapter.untied.values()} if adapter else set()
         )
-    names |= {alias for alias, name in spec.aliases.items() if name in names}
     modules = {name.rpartition(".")[0] for name in names}
+    for pair in (x for x in spec.aliases.items() if x[1] in spec.shapes):
+        if any(within(name, modules) for name in pair):
+            modules |= {name.rpartition(".")[0] for name in pair}
     return sorted(each for each in modules if not within(each, modules - {each}))
 
 
 def _target_names(spec: TrainSpec, lora: Lora) -> tuple[list[str], list[str]]:
-    """PEFT matches the ends of names, so one that a tower has too is given in full."""
+    """PEFT matches the ends of names, so one that a tower has too is given in full.
+
+    So are all of a wrapper's, if its text model loads alone: PEFT then refuses that one, where it
+    would otherwise adapt it with factors that it does not find.
+    """
     names = [name for name, _ in spec.meta_model().named_parameters(remove_duplicate=False)]
     others = [name.removesuffix(".weight") for name in names if name not in lora.targets]
     paths = {projection.path for projection in lora.targets.values()}
     ambiguous = {path for path in paths if any(matches(name, path) for name in others)}
+    if causal_class(spec.config) not in (None, model_class(spec.config)):
+        ambiguous = paths
     modules, parameters = set[str](), set[str]()
     for name, projection in lora.targets.items():
         is_experts = projection.block == "experts"

@@ -13,8 +13,10 @@ from shardwise.checkpoint.hf.folder import CONFIG, recognizes
 from shardwise.data import load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.model.configs import build_model, setting
+from shardwise.model.structure import Structure, aliases, within
 from shardwise.options import flag
 from shardwise.paths import expanded
+from shardwise.train.freezing import named_by
 from shardwise.train.job.inputs.source import TOKENIZER_FILES, Origin, Source, load_config
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
@@ -22,7 +24,7 @@ from shardwise.train.start.adapter import ADAPTER_CONFIG, PeftAdapter, read_sett
 from shardwise.train.start.changes import Changes, add_tokens
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 _ADAPTER_FILES = ["adapter_model.*", "*.json", "*.txt", "*.model", "*.jinja"]
 _OF_NO_EFFECT = re.compile(
@@ -55,13 +57,13 @@ class StartingModel:
                     f"{name}, the adapter's base, has no weights. Give another --base."
                 )
             adapter = PeftAdapter.of(folder, settings, build_model(self.stored_config))
-        self.options = _with_adapter(options, adapter) if adapter else _checked(options)
         self.changes = Changes(adapter)
+        config = self.changes.config(self.stored_config)
+        self.options = _with_adapter(options, adapter, config) if adapter else _checked(options)
         if options.add_tokens:
-            vocabulary = setting(self.changes.config(self.stored_config), ["vocab_size"])
-            self.changes = Changes(
-                adapter, add_tokens(self.tokenizer, options.add_tokens, vocabulary)
-            )
+            new = add_tokens(self.tokenizer, options.add_tokens, setting(config, ["vocab_size"]))
+            self.changes = Changes(adapter, new)
+        self.changes.check_resizable(self.stored_config)
         self.config = self.changes.config(self.stored_config)
 
     @functools.cached_property
@@ -94,6 +96,8 @@ def find_reference(model: StartingModel, source: Source) -> Source | None:
             raise UsageError(
                 f"--reference {options.reference} must be the same network as --model, with other "
                 f"weights, but its {key} is {theirs.get(key)!r} and not {ours.get(key)!r}."
+                + " Give the --add-tokens that the model was trained with."
+                * (key == "vocab_size")
             )
     other.check_fits()
     return other.origin.source({}, other.changes)
@@ -115,19 +119,25 @@ def find_adapter(model: str) -> Path | None:
     return None if recognizes(folder) and folder == path else folder.absolute()
 
 
-def _with_adapter(options: TrainOptions, adapter: PeftAdapter) -> TrainOptions:
+def _with_adapter(
+    options: TrainOptions, adapter: PeftAdapter, config: "PreTrainedConfig"
+) -> TrainOptions:
     for name, own in (("lora", adapter.rank), ("lora_alpha", adapter.alpha)):
         if (given := getattr(options, name)) and not math.isclose(given, own):
             raise UsageError(
                 f"{flag(name)} is {given:g}, but the adapter in {options.model} has {own:g}. Leave "
                 "it out, or start a new adapter on the merged model."
             )
+    model = build_model(config)
+    frozen = named_by("freeze", options, model, Structure.of(model))
+    frozen |= {alias for alias, name in aliases(model).items() if name in frozen}
+    trained = [x for x in adapter.trained_modules if not any(within(name, [x]) for name in frozen)]
     has_tokenizer = any((adapter.folder / name).is_file() for name in TOKENIZER_FILES)
     return dataclasses.replace(
         options,
         lora=adapter.rank,
         lora_alpha=adapter.alpha,
-        unfreeze=(*options.unfreeze, *map(glob.escape, adapter.trained_modules)),
+        unfreeze=(*options.unfreeze, *map(glob.escape, trained)),
         tokenizer=options.tokenizer or (str(adapter.folder) if has_tokenizer else None),
     )
 
