@@ -119,7 +119,7 @@ def test_an_adapter_of_a_wrappers_text_model_goes_on_and_never_loads_as_nothing(
     assert run.metrics[0]["loss"] == pytest.approx(expected, rel=1e-5)
     adapted = AutoPeftModelForCausalLM.from_pretrained(run.adapter)
     torch.testing.assert_close(adapted(ids).logits, load(run.model)(ids).logits, rtol=0, atol=1e-4)
-    with pytest.raises(ValueError, match="No modules were targeted|not found in the base"):
+    with pytest.raises(ValueError, match=r"No modules were targeted|not found in the base"):
         PeftModel.from_pretrained(load(folder), run.adapter)
 
 

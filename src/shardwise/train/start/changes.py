@@ -59,24 +59,15 @@ class Changes:
         model = build_model(stored)
         structure, before = Structure.of(model), model.state_dict()
         after, own = build_model(self.config(stored)).state_dict(), _token_modules(structure)
-        others = [
-            *(
-                name
-                for name in after
-                if after[name].shape != before[name].shape and not within(name, own)
-            ),
-            *(
-                key
-                for key, x in text_config(stored).to_dict().items()
-                if "vocab_size" in key and key != "vocab_size" and x
-            ),
-            *[structure.embedding]
-            * (len(model.get_input_embeddings().weight) != structure.sizes.vocabulary),
-        ]
+        others = [x for x in after if after[x].shape != before[x].shape and not within(x, own)]
+        sizes = (key for key, value in text_config(stored).to_dict().items() if value)
+        others += [key for key in sizes if "vocab_size" in key and key != "vocab_size"]
+        if len(model.get_input_embeddings().weight) != structure.sizes.vocabulary:
+            others.append(f"{structure.embedding}, which has rows of other uses")
         if others:
             raise UsageError(
-                f"This model's vocabulary cannot be resized, since its {others[0]} goes by the "
-                "vocabulary too. In place of new tokens, use some that its tokenizer reserves."
+                f"This model's vocabulary cannot be resized, because of its {others[0]}. "
+                "In place of new tokens, use some that its tokenizer reserves."
             )
 
     def tensors(self, spec: TrainSpec, base: Mapping[str, LazyTensor]) -> dict[str, LazyTensor]:
