@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.model.configs import quietly
 from shardwise.ops import backends
 
 OPERANDS = torch.ones(2, 3), torch.ones(1, 3, 2), torch.tensor([2])
@@ -24,6 +25,11 @@ def test_a_device_with_no_fast_back_end_warns_once(op, device):
     with pytest.warns(RuntimeWarning, match=f"slow reference kernels on {device}") as caught:
         chosen = [backends.choose(op, None, torch.device(device), torch.float32) for _ in "ab"]
     assert (chosen, len(caught)) == (["reference"] * 2, 1)
+
+
+def test_the_one_warning_is_not_lost_in_a_quiet_trial():
+    with pytest.warns(RuntimeWarning, match="slow reference kernels"), quietly():
+        backends.choose("gmm", None, torch.device("mps"), torch.float32)
 
 
 def test_softmax_has_no_pallas_kernel(monkeypatch):

@@ -169,6 +169,8 @@ def quietly() -> Iterator[None]:
     logging.disable_progress_bar()
     try:
         with warnings.catch_warnings(action="ignore"):
+            # Ours, such as of slow kernels, are given only once, and that may be here.
+            warnings.filterwarnings("default", message="Shardwise")
             yield
     finally:
         logging.set_verbosity(verbosity)
