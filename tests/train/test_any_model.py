@@ -199,6 +199,7 @@ def test_new_tokens_rows_are_transformers_and_reach_peft(shop, stored, model_typ
         torch.testing.assert_close(adapted(ids).logits, after(ids).logits, rtol=0, atol=1e-4)
 
 
+@pytest.mark.exhaustive
 def test_a_head_whose_rows_cannot_train_is_warned_of(shop, stored, capfd):
     out = shop.train(stored("dory"), **NEW_END)
     assert "never learned <|tool|>, and LoRA leaves" in capfd.readouterr().err

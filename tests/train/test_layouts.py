@@ -59,9 +59,10 @@ def test_a_run_equals_one_process(shop, family, layout, steps):
 
 
 def families():
-    """CI takes each once, with LoRA and without in turn."""
+    """CI takes each once, with LoRA and without in turn, but not the two that it runs most."""
     for number, family in enumerate(FAMILY_NAMES):
-        yield family, (3, 0)[number % 2]
+        marks = pytest.mark.exhaustive if family in (DENSE, MOE) else ()
+        yield pytest.param(family, (3, 0)[number % 2], marks=marks)
         yield pytest.param(family, (0, 3)[number % 2], marks=pytest.mark.exhaustive)
 
 
