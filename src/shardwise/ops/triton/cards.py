@@ -46,7 +46,7 @@ def _attention(*shapes: tuple[int, int, int, int]) -> AttentionTiles:
 
 # By the bytes of a head's padded row. These fit 99 KiB of shared memory.
 _MODEST_ATTENTION = {
-    128: _attention((128, 64, 4, 3), (128, 32, 4, 3), (64, 64, 4, 3)),
+    128: _attention((128, 64, 4, 3), (128, 32, 4, 3), (64, 32, 4, 3)),
     256: _attention((64, 32, 4, 3), (64, 32, 4, 3), (64, 16, 4, 3)),
     512: _attention((64, 32, 4, 2), (32, 32, 4, 2), (32, 32, 8, 2)),
     1024: _attention((32, 16, 8, 2), (16, 16, 4, 2), (16, 16, 8, 1)),
