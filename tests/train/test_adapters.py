@@ -1,10 +1,12 @@
 """Going on from PEFT's adapters, and what trains beside LoRA or in place of everything."""
 
+import itertools
 import json
 
 import pytest
 import torch
 from peft import AutoPeftModelForCausalLM, LoraConfig, PeftModel, get_peft_model
+from safetensors.torch import save_file
 from transformers import AutoTokenizer
 
 import shardwise as sw
@@ -19,6 +21,7 @@ from tests.train.common import (
     column,
     load,
     mean_loss,
+    pairs,
 )
 
 EXPERTS = ["experts.gate_up_proj", "experts.down_proj"]
@@ -80,7 +83,9 @@ def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, t
     (family, settings), rows = ADAPTERS[name], {"resized": 272, "shrunk": 265}.get(name)
     folder = shop.model(family, **{"vocab_size": 280} if name == "shrunk" else {})
     theirs = make_adapter(folder, tmp_path, settings, rows)
-    run = shop.run(tmp_path, steps=2, router_loss=0.0)
+    # With so large an epsilon, each element's update shows the size of its gradient.
+    adamw = {"lr": 0.5, "eps": 1.0, "weight_decay": 0.0}
+    run = shop.run(tmp_path, steps=1, router_loss=0.0, clip=0, **adamw)
     (loss := mean_loss(theirs, shop.documents(1))).backward()
     assert run.metrics[0]["loss"] == pytest.approx(loss.item(), rel=1e-5)
     if "tokens" not in name:  # Our rows are stored at another scale.
@@ -98,6 +103,40 @@ def test_an_adapter_starts_at_pefts_loss_and_ends_as_one_that_peft_loads(shop, t
     assert again == pytest.approx(
         sw.evaluate(model=run.model, data=shop.held_out, seq_len=46), rel=1e-5
     )
+    if "tokens" not in name:
+        torch.optim.AdamW([p for p in theirs.parameters() if p.requires_grad], **adamw).step()
+        expected = theirs.merge_and_unload().state_dict()
+        torch.testing.assert_close(load(run.model).state_dict(), expected)
+
+
+def test_an_adapter_of_single_experts_goes_on_once_peft_has_saved_it_again(shop, tmp_path):
+    folder = shop.model("qwen3_moe", mlp_only_layers=[])
+    old, new = tmp_path / "old", tmp_path / "new"
+    experts = make_adapter(folder, old, QV).base_model.model.model.layers[0].mlp.experts
+    count, outputs, inputs = experts.down_proj.shape
+    tensors = {
+        f"base_model.model.model.layers.{layer}.mlp.experts.{n}.down_proj.lora_{letter}.weight": (
+            0.1 * torch.randn(shape)
+        )
+        for layer, n in itertools.product(range(3), range(count))
+        for letter, shape in (("A", (3, inputs)), ("B", (outputs, 3)))
+    }
+    save_file(tensors, old / "adapter_model.safetensors")
+    config = json.loads((file := old / "adapter_config.json").read_text())
+    file.write_text(json.dumps(config | {"target_modules": ["down_proj"]}))
+    with pytest.raises(sw.UsageError, match="Load it with PEFT and save it again"):
+        shop.run(old)
+    (theirs := PeftModel.from_pretrained(load(folder), old)).save_pretrained(new)
+    expected, plain = (mean_loss(x, shop.documents(1)).item() for x in (theirs, load(folder)))
+    loss = shop.run(new, steps=1).metrics[0]["loss"]
+    assert loss == pytest.approx(expected, rel=1e-5) and loss != pytest.approx(plain, rel=1e-5)
+
+
+def test_the_folder_of_a_lora_run_is_a_reference_with_its_adapter(shop):
+    run = shop.run(shop.model(DENSE), out := shop.new_folder(), lora=2, steps=2, lr=0.05)
+    options = {"model": shop.model(DENSE), "data": pairs(3), "objective": "dpo"}
+    of_run, of_model = (sw.evaluate(reference=each, **options) for each in (out, run.model))
+    assert of_run == pytest.approx(of_model, abs=1e-5) and abs(of_run["eval_margin"]) > 1e-3
 
 
 @pytest.mark.parametrize(
