@@ -21,6 +21,7 @@ from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
+from shardwise.train.embedding import Embedding
 from shardwise.train.linear import Linear, with_faster_linear
 from shardwise.train.lora import add_lora
 from shardwise.train.spec import TrainSpec
@@ -28,6 +29,8 @@ from shardwise.train.stages.head import Head
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.stages.router import RouterHook
 from shardwise.train.token_rows import add_token_rows
+
+_FASTER: dict[type, type] = {nn.Linear: Linear, nn.Embedding: Embedding}
 
 
 class Stage(nn.Module):
@@ -125,8 +128,8 @@ class Stage(nn.Module):
         if spec.paths.fusion:
             fuse(self)
         for module in self.modules():
-            if type(module) is nn.Linear:
-                module.__class__ = Linear
+            if type(module) in _FASTER:
+                module.__class__ = _FASTER[type(module)]
             if _follows_length(module):
                 module.forward = functools.partial(_for_each_document, module.forward)
         for path in self.experts:
