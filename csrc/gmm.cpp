@@ -35,10 +35,13 @@ template <class Words>
 Kernel kernel_with(const Product& p) {
   const bool widens = Words::kPerWord == 1 && p.b.dtype != kFloat32;
   const int64_t most_dot_rows = widens ? kMostWideningDotRows : kMostDotRows;
-  if (p.b.transposed && (p.m <= most_dot_rows || p.n <= kMostDotColumns)) {
-    return multiply_by_dots<Words>;
+  // These two read b in place, and only packing decodes it.
+  if (!p.b.quantized) {
+    if (p.b.transposed && (p.m <= most_dot_rows || p.n <= kMostDotColumns)) {
+      return multiply_by_dots<Words>;
+    }
+    if (p.m <= kMostScaledRows) return multiply_by_scaling;
   }
-  if (p.m <= kMostScaledRows) return multiply_by_scaling;
   // Deep blocks reload the running sums least often. But weights whose lines run along n are read
   // faster in wide blocks, which matters more the fewer rows use them.
   if (p.a.transposed || p.b.transposed) return multiply_tiled<Words, kMostDepth>;

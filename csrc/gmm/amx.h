@@ -5,6 +5,7 @@
 #pragma once
 
 #include "blocks.h"
+#include "decode.h"
 
 namespace shardwise::amx {
 
@@ -86,7 +87,7 @@ inline void multiply_part(const Product& p, const Product* after) {
   blocking.walk<PairWords>(p, after, a, sums, [&](int64_t k, int64_t first, const Block& next) {
     const int64_t words = ceil_div(std::min(blocking.depth, p.k - k), 2);
     const int64_t depth = round_up(words, kSide), width = std::min(kWidth, p.n - first);
-    pack<PairWords, false>(blocking.of_b(p, k, first), b);
+    pack_b<PairWords>(blocking.of_b(p, k, first), b);
     std::fill(b.at(words, 0), b.at(depth, 0), 0.0f);
 
     const bool is_last = k + blocking.depth >= p.k;

@@ -63,7 +63,7 @@ class Prefetcher {
   Prefetcher(const Block& block, int64_t calls)
       : matrix_(block.matrix),
         lines_(block.length > 0 ? block.line_count : 0),
-        bytes_(block.length * matrix_.element_size()),
+        bytes_(matrix_.bytes(block.length)),
         per_step_(ceil_div(lines_ * (bytes_ / kCacheLine + 1), std::max<int64_t>(calls, 1))) {}
 
   SHARDWISE_INLINE void step() {

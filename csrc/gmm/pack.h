@@ -34,7 +34,7 @@ struct Block {
   SHARDWISE_INLINE void prefetch_line(int64_t i) const {
     if (i >= line_count) return;
     const char* line = matrix.line<char>(i);
-    const int64_t bytes = length * matrix.element_size();
+    const int64_t bytes = matrix.bytes(length);
     for (int64_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(line + at);
   }
 };

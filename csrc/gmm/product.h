@@ -9,6 +9,16 @@
 
 namespace shardwise {
 
+// What the codes of a quantized matrix mean. Codes and scales are contiguous, so a code's address
+// tells its scale's. In step with _Quantized in ops/gmm/cpu.py.
+struct Quantized {
+  const char *codes, *scales;
+  int64_t scale_dtype;
+  int64_t bits;
+  int64_t block_shift;  // A block has 1 << block_shift bytes of codes.
+  float values[16];
+};
+
 // A matrix stored as lines of adjacent elements. The lines are its rows, or its columns if it is
 // transposed. In step with Matrix in ops/gmm/cpu.py.
 struct Matrix {
@@ -18,8 +28,13 @@ struct Matrix {
   int64_t line_stride;   // In bytes.
   int64_t group_stride;  // In bytes, to the next matrix of a stack.
   const int64_t* index;  // If given, line i is stored at place index[i].
+  // Only of b. If given, the elements are codes, which decode to `dtype`.
+  const Quantized* quantized = nullptr;
 
   int64_t element_size() const { return dtype == kFloat32 ? 4 : 2; }
+  int64_t bytes(int64_t elements) const {
+    return quantized ? elements * quantized->bits / 8 : elements * element_size();
+  }
 
   template <class T>
   T* line(int64_t i) const {
@@ -31,7 +46,7 @@ struct Matrix {
     if (!data) return *this;
     const int64_t line = transposed ? column : row, element = transposed ? row : column;
     Matrix part = *this;
-    part.data += element * element_size() + (index ? 0 : line * line_stride);
+    part.data += bytes(element) + (index ? 0 : line * line_stride);
     if (index) part.index += line;
     return part;
   }

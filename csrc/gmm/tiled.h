@@ -1,6 +1,7 @@
 // The product of many rows: blocks are packed to fit the cache, and multiplied tile by tile.
 #pragma once
 
+#include "decode.h"
 #include "tile.h"
 
 namespace shardwise {
@@ -31,13 +32,15 @@ class TiledProduct {
  private:
   static int64_t words(int64_t elements) { return ceil_div(elements, Words::kPerWord); }
 
+  // Whether the first strip packs its whole tiles of b itself.
+  bool strips_pack() const { return !p_.b.transposed && !p_.b.quantized; }
+
   void multiply_block(int64_t k, int64_t first, const Block& next) {
     const int64_t depth = words(std::min(depth_, p_.k - k)), width = std::min(width_, p_.n - first);
     const int64_t whole = width / kTileColumns * kTileColumns;
-    // The first strip packs its whole tiles of b itself, unless they must be transposed.
-    for (int64_t j = p_.b.transposed ? 0 : whole; j < width; j += kTileColumns) {
+    for (int64_t j = strips_pack() ? whole : 0; j < width; j += kTileColumns) {
       const RowMajor tile = {b_ + j * depth, kTileColumns};
-      pack<Words, false>(Blocking{depth_, kTileColumns}.of_b(p_, k, first + j), tile);
+      pack_b<Words>(Blocking{depth_, kTileColumns}.of_b(p_, k, first + j), tile);
     }
     const int64_t tiles = ceil_div(p_.m, kTileRows) * ceil_div(width, kTileColumns);
     Prefetcher prefetcher(next, tiles * ceil_div(depth, kStepsPerFetch));
@@ -63,7 +66,7 @@ class TiledProduct {
                          ceil_div(columns, kTileColumns),
                          k > 0 || p_.addend.data ? sums : nullptr,
                          (is_direct ? p_.out : sums_.matrix()).from(row, column)};
-    if (row == 0 && !p_.b.transposed && columns >= kTileColumns) {
+    if (row == 0 && strips_pack() && columns >= kTileColumns) {
       const Block block = Blocking{depth_, columns}.of_b(p_, k, column);
       Words::template with_reader<false>(block, [&](auto reader) {
         multiply_strip<Words, kRows, kTileVectors>(strip, reader, prefetcher);

@@ -14,6 +14,7 @@ from shardwise.model.completion import complete_table
 from shardwise.ops.attention import attention
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
+from shardwise.ops.quantized import QuantizedWeight, quantize
 from shardwise.ops.softmax import scaled_softmax
 from shardwise.parallel.parallelize import parallelize
 from shardwise.parallel.saving import save_pretrained
@@ -34,6 +35,7 @@ __all__ = [
     "FusedScaleMaskSoftmax",
     "Mesh",
     "Partial",
+    "QuantizedWeight",
     "Replicate",
     "RunFailed",
     "Sample",
@@ -55,6 +57,7 @@ __all__ = [
     "gmm",
     "gmm_backward",
     "parallelize",
+    "quantize",
     "record_collectives",
     "register_with_transformers",
     "reshard",

@@ -5,6 +5,7 @@ products of a backward pass go in one call, so that threads can take one each an
 """
 
 import struct
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,9 +16,12 @@ from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise import compat
 from shardwise.ops import backends, memory, native
+from shardwise.ops.gmm import gmm
+from shardwise.ops.gmm.cpu import Matrix
+from shardwise.ops.quantized.weight import QuantizedWeight, Weight, flattened, unflattened
 
-_PRODUCT = struct.Struct("40q")  # In step with Product in csrc/gmm/product.h.
-_NO_MATRIX = (0,) * 6
+_PRODUCT = struct.Struct("46q")  # In step with Product in csrc/gmm/product.h.
+_NO_MATRIX = (0,) * 7
 _CPU = torch.device("cpu")
 
 
@@ -29,7 +33,7 @@ class Product(NamedTuple):
 
     out: Tensor
     a: Tensor
-    b: Tensor
+    b: Weight
     addend: Tensor | None = None
     left: Tensor | None = None
     right: Tensor | None = None
@@ -37,7 +41,7 @@ class Product(NamedTuple):
 
 def multiply(*products: Product) -> None:
     """Shapes are the caller's to check. Each `out` has adjacent columns, and is in no other."""
-    packed, copies = b"", list[Tensor]()
+    packed, copies = b"", list[Any]()
     for out, a, b, addend, left, right in products:
         operands = (n for x in (a, b, addend, out) for n in _matrix(x, copies))
         term = *_matrix(left, copies), *_matrix(right, copies), 0 if left is None else left.shape[1]
@@ -45,14 +49,17 @@ def multiply(*products: Product) -> None:
     native.call("multiply", packed, len(products))
 
 
-def _matrix(x: Tensor | None, copies: list[Tensor]) -> tuple[int, ...]:
+def _matrix(x: Weight | None, copies: list[Any]) -> tuple[int, ...]:
     if x is None:
         return _NO_MATRIX
+    if isinstance(x, QuantizedWeight):
+        copies.append(Matrix.of(x))
+        return struct.unpack("7q", copies[-1])
     (down, across), size = x.stride(), x.itemsize
     if across == 1 or x.shape[1] == 1:
-        return x.data_ptr(), native.DTYPES[x.dtype], False, down * size, 0, 0
+        return x.data_ptr(), native.DTYPES[x.dtype], False, down * size, 0, 0, 0
     if down == 1:
-        return x.data_ptr(), native.DTYPES[x.dtype], True, across * size, 0, 0
+        return x.data_ptr(), native.DTYPES[x.dtype], True, across * size, 0, 0, 0
     copies.append(x.contiguous())
     return _matrix(copies[-1], copies)
 
@@ -66,10 +73,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight, bias)
 
 
-def _takes(x: Tensor, weight: Tensor, bias: Tensor | None) -> bool:
+def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, form: Sequence[int]) -> Tensor:
+    """`linear` with a `flattened` weight, whose codes and scales a sharding rule can then see."""
+    if has_torch_function((x, codes, scales)):
+        return handle_torch_function(quantized_linear, (x, codes, scales), x, codes, scales, form)
+    rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
+    sizes = torch.full((1,), len(rows), device=x.device)
+    out = gmm(rows, unflattened(codes, scales, form)[None], sizes, transpose_rhs=True)
+    return out.view(*x.shape[:-1], out.shape[1])
+
+
+def _takes(x: Tensor, weight: Weight, bias: Tensor | None) -> bool:
     return (
         x.is_cpu
-        and weight.is_cpu
+        and weight.device == _CPU
         and x.dtype == weight.dtype
         and weight.ndim == 2
         and x.shape[-1:] == weight.shape[1:]
@@ -115,18 +132,19 @@ class _Linear(torch.autograd.Function):
         return grad_x, grad_weight, grad.sum(0) if ctx.needs_input_grad[2] else None
 
 
-def adapts(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> bool:
+def adapts(x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor) -> bool:
     """Whether `lora_linear` takes these."""
+    data, scales, _ = flattened(weight)
     return (
-        is_faster(x.device, x.dtype)
-        and not has_torch_function((x, weight, bias, a, b))
-        and not (weight.requires_grad or (bias is not None and bias.requires_grad))
+        (scales is not None or is_faster(x.device, x.dtype))
+        and not has_torch_function((x, data, bias, a, b))
+        and not (data.requires_grad or (bias is not None and bias.requires_grad))
         and _takes(x, weight, bias)
     )
 
 
 def lora_linear(
-    x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
+    x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor:
     """`linear(x, weight + scale * b @ a, bias)`, for a frozen weight and bias."""
     return _LoraLinear.apply(x, weight, bias, a, b, scale)
@@ -137,21 +155,23 @@ class _LoraLinear(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, x: Tensor, weight: Tensor, bias: Any, a: Tensor, b: Tensor, scale: float
+        ctx: Any, x: Tensor, weight: Weight, bias: Any, a: Tensor, b: Tensor, scale: float
     ) -> Tensor:
         inputs, out = _rows(x), memory.empty((*x.shape[:-1], len(weight)), x.dtype)
         rows, low_rank = _rows(out), x.new_empty(len(inputs), len(a))
         multiply(Product(low_rank, inputs, a.T))
         added = None if bias is None else bias.expand_as(rows)
-        multiply(Product(rows, inputs, weight.T, added, low_rank.mul_(scale), b.T))
-        ctx.save_for_backward(x, weight, a, b, low_rank)
+        multiply(Product(rows, inputs, weight.mT, added, low_rank.mul_(scale), b.T))
+        data, scales, ctx.form = flattened(weight)
+        ctx.save_for_backward(x, data, scales, a, b, low_rank)
         ctx.scale = scale
         return out
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        (x, weight, a, b, low_rank), grad = ctx.saved_tensors, _rows(grad)
+        (x, data, scales, a, b, low_rank), grad = ctx.saved_tensors, _rows(grad)
+        weight = unflattened(data, scales, ctx.form)
         back, grad_a, grad_bt = (each.new_empty(each.shape) for each in (low_rank, a, b.T))
         # A result of few columns is made fastest by dots, and one of few rows by tiles.
         multiply(Product(back, grad, b.T.contiguous().T), Product(grad_bt, low_rank.T, grad))

@@ -1,6 +1,7 @@
 """Checks and casts that every op applies to its operands."""
 
 from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -25,14 +26,14 @@ def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) 
         raise UsageError(f"{name} is {dtype}: use one of {', '.join(map(str, dtypes))}.")
 
 
-def check_shape(name: str, tensor: Tensor, shape: tuple[int, ...], rule: str) -> None:
+def check_shape(name: str, tensor: Any, shape: tuple[int, ...], rule: str) -> None:
     if tuple(tensor.shape) != shape:
         raise UsageError(
             f"{name} has shape {list(tensor.shape)}, but must have shape {list(shape)}: {rule}."
         )
 
 
-def check_same(attribute: str, **tensors: Tensor | None) -> None:
+def check_same(attribute: str, **tensors: object) -> None:
     """All the tensors that are given agree in `attribute`, "dtype" or "device"."""
     found = [(name, getattr(t, attribute)) for name, t in tensors.items() if t is not None]
     for name, value in found[1:]:

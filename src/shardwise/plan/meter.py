@@ -12,8 +12,11 @@ from torch import Tensor
 
 from shardwise import compat
 from shardwise.ops.experts import layer
+from shardwise.ops.experts.library import layer_of
 from shardwise.ops.experts.routing import Routing
 from shardwise.ops.experts.steps import Steps
+from shardwise.ops.quantized import Weight
+from shardwise.ops.quantized.weight import unflattened
 from shardwise.rules import operands_of
 
 _MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
@@ -88,7 +91,7 @@ class Meter(compat.TorchDispatchMode):
         if name in _MATMULS:
             return 2 * args[-2].numel() * args[-1].shape[-1]
         if name == "shardwise::gmm":
-            return 2 * len(args[0]) * math.prod(args[1].shape[1:])
+            return 2 * len(args[0]) * math.prod(unflattened(args[1], *args[8:]).shape[1:])
         if name == "shardwise::attention":
             q, _, v, _, lengths, _, window, *_ = args
             return 2 * _visible_pairs(lengths, window) * q.shape[1] * (q.shape[2] + v.shape[2])
@@ -115,7 +118,7 @@ class _ShapeSteps(Steps):
         self,
         lhs: Tensor,
         lhs_rows: Tensor | None,
-        rhs: Tensor,
+        rhs: Weight,
         bounds: Tensor,
         plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:
@@ -148,19 +151,15 @@ class _ShapeSteps(Steps):
         return values.new_empty(len(rows), values.shape[1])
 
 
-def _projections(factors: Sequence[Any]) -> tuple[layer.Projection, layer.Projection]:
-    return layer.Projection(*factors[:3]), layer.Projection(*factors[3:6])
-
-
-def _experts(steps: Steps, x: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    return layer.forward(steps, x, weights, *_projections(rest), Routing(*rest[6:10]), "")
+def _experts(steps: Steps, *inputs: Any) -> tuple[Tensor, Tensor]:
+    operands = layer_of(inputs[:8], 1.0, *inputs[15:])
+    return layer.forward(steps, *operands, Routing(*inputs[8:12]), "")
 
 
 def _experts_backward(steps: Steps, operands: Any, needs: Any, *rest: Any) -> list[Tensor]:
-    (x, weights, *factors), (grad, preactivation, routing, *_) = operands, rest
-    grads = layer.backward(
-        steps, grad, preactivation, x, weights, *_projections(factors), Routing(*routing), "", needs
-    )
+    grad, preactivation, routing, _, _, _, *quantized = rest
+    inputs = layer_of(operands, 1.0, *quantized)
+    grads = layer.backward(steps, grad, preactivation, *inputs, Routing(*routing), "", needs)
     return [grad for grad in grads if grad is not None]
 
 

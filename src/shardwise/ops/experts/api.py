@@ -1,5 +1,6 @@
 """The public experts layer: everything is checked here, then dispatched."""
 
+import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function
 
@@ -9,14 +10,15 @@ from shardwise.ops.experts.activations import ACTIVATIONS
 from shardwise.ops.experts.library import experts_op
 from shardwise.ops.experts.routing import route
 from shardwise.ops.operands import FLOATS, INTEGERS, autocast, check_same, check_shape, check_tensor
+from shardwise.ops.quantized.weight import Weight, check_weight, flattened, for_inputs
 
 
 def experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     *,
     activation: str = "silu",
     backend: str | None = None,
@@ -31,7 +33,7 @@ def experts(
             it adds nothing to the output or to any gradient.
         expert_weights: [T, K], of any floating dtype.
         gate_up: [E, 2F, H], each expert's gate rows and then its up rows.
-        down: [E, H, F].
+        down: [E, H, F]. Either weight may come from `quantize`, and is then frozen.
         activation: "silu", "gelu", "gelu_tanh" or "relu".
         backend: "cpu", "triton", "pallas", "reference", or None for the fastest.
     """
@@ -47,8 +49,8 @@ def lora_experts(
     x: Tensor,
     expert_ids: Tensor,
     expert_weights: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     *,
     gate_up_lora: tuple[Tensor, Tensor] | None = None,
     down_lora: tuple[Tensor, Tensor] | None = None,
@@ -79,17 +81,19 @@ def lora_experts(
     backends.check_name(backend)
     _check_activation(activation)
     _check_layer(*tensors)
-    x, gate_up, down = autocast(x), autocast(gate_up), autocast(down)
-    check_same("dtype", x=x, gate_up=gate_up, down=down)
-    first = gate_up, *_adapter("gate_up_lora", gate_up_lora, gate_up)
-    second = down, *_adapter("down_lora", down_lora, down)
+    x = autocast(x)
+    gate_up, down = for_inputs("gate_up", gate_up, x=x), for_inputs("down", down, x=x)
+    (gate_up_data, *gate_up_rest), (down_data, *down_rest) = flattened(gate_up), flattened(down)
+    first = gate_up_data, *_adapter("gate_up_lora", gate_up_lora, gate_up, x.dtype)
+    second = down_data, *_adapter("down_lora", down_lora, down, x.dtype)
     options = scale, activation, backend
     if backends.is_torchax(x):
         from shardwise.ops import torchax
 
         return torchax.experts((x, expert_ids, expert_weights), (first, second), *options)
     routing = route(expert_ids, gate_up.shape[0], own_slots)
-    out, _ = experts_op(x, expert_weights, *first, *second, *routing, *options)
+    quantized = *gate_up_rest, *down_rest
+    out, _ = experts_op(x, expert_weights, *first, *second, *routing, *options, *quantized)
     return out
 
 
@@ -101,12 +105,12 @@ def _check_activation(activation: str) -> None:
         )
 
 
-def _check_layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down: Tensor) -> None:
+def _check_layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight) -> None:
     check_tensor("x", x, "T, H", FLOATS)
     check_tensor("expert_ids", ids, "T, K", INTEGERS)
     check_tensor("expert_weights", weights, "T, K", FLOATS)
-    check_tensor("gate_up", gate_up, "E, 2F, H", FLOATS)
-    check_tensor("down", down, "E, H, F", FLOATS)
+    check_weight("gate_up", gate_up, "E, 2F, H")
+    check_weight("down", down, "E, H, F")
     check_same("device", x=x, expert_ids=ids, expert_weights=weights, gate_up=gate_up, down=down)
     (tokens, width), (count, _, inner) = x.shape, down.shape
     check_shape("expert_ids", ids, (tokens, ids.shape[1]), "one row for each token of x")
@@ -116,7 +120,7 @@ def _check_layer(x: Tensor, ids: Tensor, weights: Tensor, gate_up: Tensor, down:
 
 
 def _adapter(
-    name: str, adapter: tuple[Tensor, Tensor] | None, weight: Tensor
+    name: str, adapter: tuple[Tensor, Tensor] | None, weight: Weight, dtype: torch.dtype
 ) -> tuple[Tensor | None, Tensor | None]:
     if adapter is None:
         return None, None
@@ -127,4 +131,4 @@ def _adapter(
     check_shape(f"{name}'s A", a, (count, a.shape[1], inputs), "[E, r, in]")
     check_shape(f"{name}'s B", b, (count, outputs, a.shape[1]), "[E, out, r]")
     check_same("device", weight=weight, A=a, B=b)
-    return a.to(weight.dtype), b.to(weight.dtype)
+    return a.to(dtype), b.to(dtype)

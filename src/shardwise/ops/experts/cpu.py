@@ -14,6 +14,7 @@ from shardwise.ops.experts.activations import ACTIVATIONS
 from shardwise.ops.experts.steps import Steps
 from shardwise.ops.gmm import cpu as gmm_kernels
 from shardwise.ops.gmm.cpu import Matrix, gmm_into, tgmm_into
+from shardwise.ops.quantized import Weight
 
 obstacle = native.obstacle
 
@@ -23,7 +24,7 @@ class _NativeSteps(Steps):
         self,
         lhs: Tensor,
         lhs_rows: Tensor | None,
-        rhs: Tensor,
+        rhs: Weight,
         bounds: Tensor,
         plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:

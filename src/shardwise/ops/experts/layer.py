@@ -13,12 +13,13 @@ from torch import Tensor
 
 from shardwise.ops.experts.routing import Routing
 from shardwise.ops.experts.steps import Steps
+from shardwise.ops.quantized import Weight
 
 
 class Projection(NamedTuple):
     """Each expert's `weight + scale * b @ a`, which is never built."""
 
-    weight: Tensor
+    weight: Weight
     a: Tensor | None = None
     b: Tensor | None = None
     scale: float = 1.0

@@ -1,6 +1,7 @@
 """The experts layer and its backward pass as torch.library ops.
 
-Both take `operands`: x, the routing weights, then weight, a and b of gate_up and of down.
+Both take `operands`: x, the routing weights, then weight, a and b of gate_up and of down. Last come
+the scales and the form of each weight that is quantized: see `flattened`.
 """
 
 from collections.abc import Sequence
@@ -14,8 +15,10 @@ from shardwise.ops import backends
 from shardwise.ops.experts import reference
 from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import Routing
+from shardwise.ops.quantized.weight import unflattened
 
-_OPERANDS = 8
+# In the forward op's inputs: how many operands there are, and where the last two kinds begin.
+_OPERANDS, _OPTIONS, _QUANTIZED = 8, 12, 15
 
 
 def _kernels(backend: str | None, operands: Sequence[Any]) -> ModuleType:
@@ -24,13 +27,15 @@ def _kernels(backend: str | None, operands: Sequence[Any]) -> ModuleType:
     return chosen if all(t is None or t.numel() for t in operands) else reference
 
 
-def _layer(operands: Sequence[Any], scale: float) -> tuple[Tensor, Tensor, Projection, Projection]:
+def layer_of(
+    operands: Sequence[Any], scale: float, *quantized: Any
+) -> tuple[Tensor, Tensor, Projection, Projection]:
     x, weights, gate_up, gate_up_a, gate_up_b, down, down_a, down_b = operands
     return (
         x,
         weights,
-        Projection(gate_up, gate_up_a, gate_up_b, scale),
-        Projection(down, down_a, down_b, scale),
+        Projection(unflattened(gate_up, *quantized[:2]), gate_up_a, gate_up_b, scale),
+        Projection(unflattened(down, *quantized[2:]), down_a, down_b, scale),
     )
 
 
@@ -51,10 +56,15 @@ def experts_op(
     scale: float,
     activation: str,
     backend: str | None,
+    gate_up_scales: Tensor | None = None,
+    gate_up_form: Sequence[int] | None = None,
+    down_scales: Tensor | None = None,
+    down_form: Sequence[int] | None = None,
 ) -> tuple[Tensor, Tensor]:
     operands = (x, weights, gate_up, gate_up_a, gate_up_b, down, down_a, down_b)
+    layer = layer_of(operands, scale, gate_up_scales, gate_up_form, down_scales, down_form)
     routing = Routing(slots, tokens, rows, bounds)
-    return _kernels(backend, operands).forward(*_layer(operands, scale), routing, activation)
+    return _kernels(backend, operands).forward(*layer, routing, activation)
 
 
 @torch.library.custom_op("shardwise::experts_backward", mutates_args=())
@@ -67,18 +77,24 @@ def _backward_op(
     scale: float,
     activation: str,
     backend: str | None,
+    gate_up_scales: Tensor | None = None,
+    gate_up_form: Sequence[int] | None = None,
+    down_scales: Tensor | None = None,
+    down_form: Sequence[int] | None = None,
 ) -> list[Tensor]:
     """Only the gradients that are needed, as an op cannot return None."""
+    layer = layer_of(operands, scale, gate_up_scales, gate_up_form, down_scales, down_form)
     grads = _kernels(backend, operands).backward(
-        grad, preactivation, *_layer(operands, scale), Routing(*routing), activation, needs
+        grad, preactivation, *layer, Routing(*routing), activation, needs
     )
     return [grad for grad, needed in zip(grads, needs, strict=True) if needed]
 
 
 @experts_op.register_fake
-def _shapes(x: Tensor, weights: Tensor, gate_up: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
-    slots = rest[_OPERANDS - 3]
-    return x.new_empty(x.shape), x.new_empty(slots.shape[0], gate_up.shape[1])
+def _shapes(*inputs: Any) -> tuple[Tensor, Tensor]:
+    x, _, gate_up, _ = layer_of(inputs[:_OPERANDS], 1.0, *inputs[_QUANTIZED:])
+    slots = inputs[_OPERANDS]
+    return x.new_empty(x.shape), x.new_empty(slots.shape[0], gate_up.weight.shape[1])
 
 
 @_backward_op.register_fake
@@ -87,8 +103,8 @@ def _gradient_shapes(operands: Sequence[Any], needs: Sequence[bool], *_: Any) ->
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
-    ctx.options = inputs[-3:]
-    ctx.save_for_backward(output[1], *inputs[:-3])
+    ctx.options, ctx.forms = inputs[_OPTIONS:_QUANTIZED], inputs[_QUANTIZED + 1 :: 2]
+    ctx.save_for_backward(output[1], *inputs[:_OPTIONS], *inputs[_QUANTIZED::2])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)
 
@@ -96,10 +112,11 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> N
 def _backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
         return (None,) * len(ctx.needs_input_grad)
-    preactivation, *saved = ctx.saved_tensors
+    preactivation, *saved, gate_up_scales, down_scales = ctx.saved_tensors
+    rest = *ctx.options, gate_up_scales, ctx.forms[0], down_scales, ctx.forms[1]
     operands, routing = saved[:_OPERANDS], saved[_OPERANDS:]
     needs = ctx.needs_input_grad[:_OPERANDS]
-    grads = iter(_backward_op(operands, needs, grad, preactivation, routing, *ctx.options))
+    grads = iter(_backward_op(operands, needs, grad, preactivation, routing, *rest))
     return tuple(next(grads) if needed else None for needed in ctx.needs_input_grad)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from shardwise.ops.experts.activations import ACTIVATIONS
 from shardwise.ops.operands import widen
+from shardwise.ops.quantized import Weight
 
 
 class Steps:
@@ -21,7 +22,7 @@ class Steps:
         self,
         lhs: Tensor,
         lhs_rows: Tensor | None,
-        rhs: Tensor,
+        rhs: Weight,
         bounds: Tensor,
         plus: tuple[Tensor, Tensor] | None = None,
     ) -> Tensor:

@@ -20,12 +20,13 @@ from shardwise.ops.operands import (
     check_shape,
     check_tensor,
 )
+from shardwise.ops.quantized.weight import AnyWeight, Weight, check_weight, for_inputs
 from shardwise.ops.tiling import checked_tiling
 
 
 def gmm(
     lhs: Tensor,
-    rhs: Tensor,
+    rhs: Weight,
     group_sizes: Tensor,
     *,
     transpose_rhs: bool = False,
@@ -39,7 +40,8 @@ def gmm(
 
     Args:
         lhs: The rows, sorted by group.
-        rhs: One matrix per local group; [g, n, k] with `transpose_rhs`.
+        rhs: One matrix per local group; [g, n, k] with `transpose_rhs`. It may come from
+            `quantize`, and is then frozen and decoded as it is read.
         group_sizes: Each group's row count, int32 or int64. Never read back from a GPU.
         group_offset: The group that `rhs[0]` belongs to, when `rhs` holds only some groups.
         existing_out: Supplies the rows that are in no local group, which are otherwise zero.
@@ -67,12 +69,13 @@ def gmm(
     lhs, rhs = _gmm_operands(lhs, rhs, transpose_rhs)
     offset = _offset(group_sizes, group_offset, rhs.shape[0], lhs)
     existing, out_dtype = _output(existing_out, out_dtype, lhs, (lhs.shape[0], rhs.shape[2]))
-    arguments = (lhs, rhs, group_sizes, offset, existing, out_dtype, *choice)
+    rest = (group_sizes, offset, existing, out_dtype, *choice)
     if backends.is_torchax(lhs):
         from shardwise.ops import torchax
 
-        return torchax.gmm(*arguments, transpose_rhs)
-    return library.gmm_op(*arguments)
+        assert isinstance(rhs, Tensor)
+        return torchax.gmm(lhs, rhs, *rest, transpose_rhs)
+    return library.gmm(lhs, rhs, *rest)
 
 
 def tgmm(
@@ -164,6 +167,11 @@ def gmm_backward(
         )
     choice = _choice(backend, tiling)
     rows, weights = _gmm_operands(lhs, rhs, transpose_rhs)
+    if not isinstance(weights, Tensor):
+        raise UsageError(
+            "A quantized rhs is frozen, so it has no gradient. That of lhs is "
+            "gmm(grad, rhs, group_sizes) with the other value of transpose_rhs."
+        )
     groups = weights.shape[0]
     offset = _offset(group_sizes, group_offset, groups, rows)
     check_tensor("grad", grad, "m, n", FLOATS)
@@ -189,10 +197,10 @@ def _choice(backend: str | None, tiling: Sequence[int] | None) -> library.Choice
     return backend, checked_tiling(tiling)
 
 
-def _gmm_operands(lhs: Tensor, rhs: Tensor, transpose_rhs: bool) -> tuple[Tensor, Tensor]:
+def _gmm_operands(lhs: Tensor, rhs: Weight, transpose_rhs: bool) -> tuple[Tensor, Weight]:
     """The operands as [m, k] and [g, k, n], in one dtype."""
     check_tensor("lhs", lhs, "m, k", FLOATS)
-    check_tensor("rhs", rhs, "g, n, k" if transpose_rhs else "g, k, n", FLOATS)
+    check_weight("rhs", rhs, "g, n, k" if transpose_rhs else "g, k, n")
     if rhs.shape[2 if transpose_rhs else 1] != lhs.shape[1]:
         raise UsageError(
             f"lhs {list(lhs.shape)} and rhs {list(rhs.shape)} differ in k. lhs is [m, k], and "
@@ -202,11 +210,10 @@ def _gmm_operands(lhs: Tensor, rhs: Tensor, transpose_rhs: bool) -> tuple[Tensor
     return lhs, rhs.mT if transpose_rhs else rhs
 
 
-def _alike(lhs: Tensor, rhs: Tensor) -> tuple[Tensor, Tensor]:
+def _alike(lhs: Tensor, rhs: AnyWeight) -> tuple[Tensor, AnyWeight]:
     check_same("device", lhs=lhs, rhs=rhs)
-    lhs, rhs = autocast(lhs), autocast(rhs)
-    check_same("dtype", lhs=lhs, rhs=rhs)
-    return lhs, rhs
+    lhs = autocast(lhs)
+    return lhs, for_inputs("rhs", rhs, lhs=lhs)
 
 
 def _offset(sizes: Tensor, offset: int | Tensor | None, groups: int, lhs: Tensor) -> Tensor | None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from shardwise.ops import backends
 from shardwise.ops.gmm.bounds import group_bounds
+from shardwise.ops.quantized.weight import Weight, flattened, unflattened
 
 Choice = tuple[str | None, tuple[int, int, int] | None]
 """The back end and the tiling, which the gradients' products inherit."""
@@ -19,7 +20,7 @@ def _kernel(
     backend: str | None,
     tiling: Sequence[int] | None,
     lhs: Tensor,
-    rhs: Tensor,
+    rhs: Weight,
     groups: int,
 ) -> Callable[..., Tensor]:
     """Fast kernels never see an empty operand, and only Pallas's take a tiling."""
@@ -40,10 +41,18 @@ def gmm_op(
     out_dtype: torch.dtype,
     backend: str | None,
     tiling: Sequence[int] | None,
+    scales: Tensor | None = None,
+    form: Sequence[int] | None = None,
 ) -> Tensor:
-    bounds = group_bounds(sizes, offset, len(rhs), lhs)
-    kernel = _kernel("gmm", backend, tiling, lhs, rhs, len(rhs))
-    return kernel(lhs, rhs, bounds, existing, out_dtype)
+    weight, bounds = unflattened(rhs, scales, form), group_bounds(sizes, offset, len(rhs), lhs)
+    kernel = _kernel("gmm", backend, tiling, lhs, weight, len(rhs))
+    return kernel(lhs, weight, bounds, existing, out_dtype)
+
+
+def gmm(lhs: Tensor, rhs: Weight, *rest: Any) -> Tensor:
+    """`gmm_op`, of a weight that may be quantized."""
+    data, *quantized = flattened(rhs)
+    return gmm_op(lhs, data, *rest, *quantized)
 
 
 @torch.library.custom_op("shardwise::tgmm", mutates_args=())
@@ -65,8 +74,8 @@ def tgmm_op(
 
 @gmm_op.register_fake
 def _gmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
-    _, _, _, out_dtype, _, _ = rest
-    return lhs.new_empty(lhs.shape[0], rhs.shape[2], dtype=out_dtype)
+    _, _, _, out_dtype, _, _, *quantized = rest
+    return lhs.new_empty(lhs.shape[0], unflattened(rhs, *quantized).shape[2], dtype=out_dtype)
 
 
 @tgmm_op.register_fake
@@ -76,9 +85,9 @@ def _tgmm_shape(lhs: Tensor, rhs: Tensor, *rest: Any) -> Tensor:
 
 
 def lhs_gradient(
-    grad: Tensor, rhs: Tensor, sizes: Tensor, offset: Tensor | None, choice: Choice
+    grad: Tensor, rhs: Weight, sizes: Tensor, offset: Tensor | None, choice: Choice
 ) -> Tensor:
-    return gmm_op(grad, rhs.mT, sizes, offset, None, rhs.dtype, *choice)
+    return gmm(grad, rhs.mT, sizes, offset, None, grad.dtype, *choice)
 
 
 def rhs_gradient(
@@ -100,19 +109,23 @@ def is_transposed(rhs: Tensor) -> bool:
     return rhs.stride(1) == 1 and rhs.stride(2) != 1
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor, *more: Tensor | None) -> None:
     lhs, rhs, sizes, offset = inputs[:4]
     ctx.dtype, ctx.choice = lhs.dtype, inputs[6:8]
     # Each operand is needed only for the other's gradient.
     ctx.save_for_backward(
-        lhs if rhs.requires_grad else None, rhs if lhs.requires_grad else None, sizes, offset
+        lhs if rhs.requires_grad else None, rhs if lhs.requires_grad else None, sizes, offset, *more
     )
-    if rhs.ndim == 3:
-        ctx.groups, ctx.transposed = rhs.shape[0], is_transposed(rhs)
+
+
+def _save_gmm(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    rhs, (scales, ctx.form) = inputs[1], inputs[8:]
+    ctx.groups, ctx.transposed = rhs.shape[0], is_transposed(rhs)
+    _save(ctx, inputs, output, scales)
 
 
 def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    lhs, rhs, sizes, offset = ctx.saved_tensors
+    lhs, rhs, sizes, offset, scales = ctx.saved_tensors
     grad_lhs = grad_rhs = grad_existing = None
     if ctx.needs_input_grad[4]:
         # A product with no terms zeroes the local groups' rows and passes the others on.
@@ -120,10 +133,10 @@ def _gmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         grad_existing = gmm_op(grad[:, :0], nothing, sizes, offset, grad, grad.dtype, *ctx.choice)
     grad = grad.to(ctx.dtype)
     if ctx.needs_input_grad[0]:
-        grad_lhs = lhs_gradient(grad, rhs, sizes, offset, ctx.choice)
+        grad_lhs = lhs_gradient(grad, unflattened(rhs, scales, ctx.form), sizes, offset, ctx.choice)
     if ctx.needs_input_grad[1]:
         grad_rhs = rhs_gradient(grad, lhs, sizes, offset, ctx.choice, ctx.groups, ctx.transposed)
-    return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None
+    return grad_lhs, grad_rhs, None, None, grad_existing, *[None] * len(ctx.needs_input_grad[5:])
 
 
 def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
@@ -138,5 +151,5 @@ def _tgmm_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_lhs, grad_rhs, None, None, grad_existing, None, None, None, None
 
 
-gmm_op.register_autograd(_gmm_backward, setup_context=_save)
+gmm_op.register_autograd(_gmm_backward, setup_context=_save_gmm)
 tgmm_op.register_autograd(_tgmm_backward, setup_context=_save)

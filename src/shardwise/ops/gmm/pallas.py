@@ -19,13 +19,14 @@ from shardwise.ops.gmm.library import is_transposed
 from shardwise.ops.gmm.trial import trial
 from shardwise.ops.pallas import matmul, tiles
 from shardwise.ops.pallas.launch import Options
+from shardwise.ops.quantized import Weight, decoded
 from shardwise.ops.tiling import checked_tiling
 from shardwise.ops.trial import Inputs, fault
 
 
 def gmm(
     lhs: Tensor,
-    rhs: Tensor,
+    rhs: Weight,
     bounds: Tensor,
     existing: Tensor | None,
     out_dtype: torch.dtype,
@@ -37,6 +38,7 @@ def gmm(
             return out
         row = torch.arange(len(lhs), device=lhs.device)[:, None]
         return out.where((row >= bounds[0]) & (row < bounds[-1]), existing).contiguous()
+    rhs = decoded(rhs, lhs.dtype)
     # JAX has no strides. Handing over the order in memory saves a copy of the weights.
     transposed = is_transposed(rhs)
     operands = lhs, rhs.mT if transposed else rhs, existing, bounds.int()

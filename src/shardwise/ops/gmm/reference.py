@@ -1,7 +1,8 @@
 """Grouped matmul in plain PyTorch, for any device. Every back end has these two functions.
 
-Operands share one dtype and have any strides. `bounds` is described in `bounds.py`. `existing` has
-the output's shape and dtype, and any strides. The output is fresh and contiguous.
+Operands share one dtype and have any strides. `gmm`'s rhs may be quantized, and may then decode to
+a narrower dtype. `bounds` is described in `bounds.py`. `existing` has the output's shape and dtype,
+and any strides. The output is fresh and contiguous.
 """
 
 import itertools
@@ -10,10 +11,11 @@ import torch
 from torch import Tensor
 
 from shardwise.ops.operands import widen
+from shardwise.ops.quantized import Weight, decoded
 
 
 def gmm(
-    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+    lhs: Tensor, rhs: Weight, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
     """[m, k] x [g, k, n] -> [m, n]. Rows in no group come from `existing`, or are zero."""
     out = lhs.new_zeros(len(lhs), rhs.shape[2], dtype=out_dtype)
@@ -57,7 +59,7 @@ def _membership(bounds: Tensor, rows: int) -> Tensor:
     return ((bounds[:-1, None] <= row) & (row < bounds[1:, None])).unsqueeze(2)
 
 
-def _product(lhs: Tensor, rhs: Tensor) -> Tensor:
-    lhs, rhs = widen(lhs), widen(rhs)
+def _product(lhs: Tensor, rhs: Weight) -> Tensor:
+    lhs, rhs = widen(lhs), widen(decoded(rhs, lhs.dtype))
     # Autocast leaves a call with `out` alone.
     return torch.mm(lhs, rhs, out=lhs.new_empty(len(lhs), rhs.shape[1]))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from shardwise.ops.gmm import reference
+from shardwise.ops.quantized import Weight, decoded
 
 _MOST_GROUPS = 1023
 
@@ -17,9 +18,9 @@ def obstacle(device: torch.device, dtype: torch.dtype) -> str | None:
 
 
 def gmm(
-    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+    lhs: Tensor, rhs: Weight, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
-    on_host = bounds.cpu()
+    on_host, rhs = bounds.cpu(), decoded(rhs, lhs.dtype)
     if not _applies(lhs.dtype, out_dtype, on_host, *rhs.shape[1:]):
         return reference.gmm(lhs, rhs, on_host, existing, out_dtype)
     rows = slice(int(on_host[0]), int(on_host[-1]))
