@@ -15,6 +15,11 @@ needs_interpreter = pytest.mark.skipif(
 )
 
 
+def without_decoding_trials(monkeypatch):
+    """After a failed trial torch would decode, and so hide the fault from a test."""
+    monkeypatch.setattr("shardwise.ops.triton.first_use._decodes", lambda *_: True)
+
+
 def on_triton(monkeypatch):
     """Sends CPU tensors the way that a GPU's go. Returns the ops that have run, as they do."""
     loaded, load = set(), backends.load

@@ -14,6 +14,7 @@ import json
 import re
 import subprocess
 import tempfile
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -30,6 +31,7 @@ from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import route
 from shardwise.ops.fused import triton as fused
 from shardwise.ops.gmm import triton as gmm
+from shardwise.ops.quantized import ENCODINGS, QuantizedWeight
 from shardwise.ops.softmax import triton as softmax
 from shardwise.ops.triton import cards
 
@@ -47,8 +49,28 @@ def run_gmm(dtype=torch.bfloat16, out_dtype=None, k=2048, n=1536):
     gmm.tgmm(lhs.T, grad, bounds, existing, out_dtype or dtype)
 
 
+def quantized(shape, name, dtype=torch.bfloat16, **form):
+    encoding = replace(ENCODINGS[name], **form)
+    blocks = (*shape[:-1], encoding.blocks(shape[-1]))
+    codes = empty(*blocks, encoding.block_bytes, dtype=torch.uint8)
+    scales = empty(*blocks, dtype=encoding.scale_dtype)
+    return QuantizedWeight(codes, scales, encoding, shape[-1], dtype)
+
+
+def run_quantized_gmm(name, dtype=torch.bfloat16, k=2048, n=1536, decoded=None, **form):
+    weight = quantized((128, n, k), name, decoded or dtype, **form)
+    bounds = empty(129, dtype=torch.int64)
+    grad = gmm.gmm(empty(65536, k, dtype=dtype), weight.mT, bounds, None, dtype)
+    gmm.gmm(grad, weight, bounds, None, dtype)
+
+
 def run_experts(
-    dtype=torch.bfloat16, activation="silu", rank=0, transposed=False, widths=(2048, 768)
+    dtype=torch.bfloat16,
+    activation="silu",
+    rank=0,
+    transposed=False,
+    widths=(2048, 768),
+    encoding=None,
 ):
     hidden, width = widths
 
@@ -56,6 +78,10 @@ def run_experts(
         weight = empty(128, outputs, inputs, dtype=dtype)
         weight = weight.mT.contiguous().mT if transposed else weight
         adapter = [weight.new_empty(128, rank, inputs), weight.new_empty(128, outputs, rank)]
+        if encoding and transposed:
+            weight = quantized(weight.mT.shape, encoding, dtype).mT
+        elif encoding:
+            weight = quantized(weight.shape, encoding, dtype)
         return Projection(weight, *(adapter if rank else []))
 
     x, weights = empty(8192, hidden, dtype=dtype), empty(8192, 8, dtype=torch.float32)
@@ -68,7 +94,7 @@ def run_experts(
         routing,
         activation,
     )
-    needs = [True, True] + [not rank, bool(rank), bool(rank)] * 2
+    needs = [True, True] + [not (rank or encoding), bool(rank), bool(rank)] * 2
     experts.backward(*experts.forward(*layer), *layer, needs)
 
 
@@ -147,6 +173,27 @@ WORKLOADS = {
     "softmax-unaligned": partial(run_softmax, 4097, mask=torch.uint8, causal=True),
     "softmax-single-key": partial(run_softmax, 1, mask=torch.uint8, causal=True, sink=True),
 }
+# Aligned and in 16 bits, so on each card's tiles for quantized weights.
+QUANTIZED = {
+    **{f"gmm-{name}": partial(run_quantized_gmm, name) for name in ENCODINGS},
+    **{f"experts-{name}": partial(run_experts, encoding=name) for name in ENCODINGS},
+    **{f"experts-lora-{name}": partial(run_experts, rank=16, encoding=name) for name in ENCODINGS},
+    "experts-mxfp4-transposed": partial(run_experts, transposed=True, encoding="mxfp4"),
+    "gmm-int4-fp16": partial(
+        run_quantized_gmm, "int4", torch.float16, block=128, scale_dtype=torch.float16
+    ),
+    "gmm-fp8-block-32": partial(run_quantized_gmm, "fp8", block=32, scale_dtype=torch.uint8),
+    "gmm-fp8-padded": partial(run_quantized_gmm, "fp8", k=2896),
+}
+WORKLOADS |= QUANTIZED | {
+    "gmm-nf4-fp32": partial(run_quantized_gmm, "nf4", torch.float32, decoded=torch.bfloat16),
+    "gmm-fp8-tf32": partial(with_tf32, partial(run_quantized_gmm, "fp8")),
+    "gmm-int4-unaligned": partial(run_quantized_gmm, "int4", k=1001, n=777),
+    "gmm-nf4-thin": partial(run_quantized_gmm, "nf4", k=16, n=16),
+    "gmm-mxfp4-single-column": partial(run_quantized_gmm, "mxfp4", k=1, n=1),
+    "experts-nf4-tf32": partial(with_tf32, partial(run_experts, rank=16, encoding="nf4")),
+    "experts-nf4-odd": partial(run_experts, transposed=True, widths=(1001, 777), encoding="nf4"),
+}
 
 
 @contextlib.contextmanager
@@ -159,7 +206,8 @@ def compiling_for(capability):
         kernel = launch(function, *args, grid=grid, warmup=True, **options)
         epilogue = options.get("EPILOGUE")
         name = f"{function.__name__}:{epilogue.__name__}" if epilogue else function.__name__
-        kernels[kernel.hash] = name, kernel
+        form = options.get("FORMAT")
+        kernels[kernel.hash] = {"kernel": name, "code_bits": form and form.bits}, kernel
 
     driver = SimpleNamespace(
         get_current_target=lambda: GPUTarget("cuda", capability, 32),
@@ -191,6 +239,9 @@ def measure(kernel):
         "mma": ptx.count("mma.sync") + ptx.count("tcgen05.mma"),
         "tma_loads": ptx.count("cp.async.bulk.tensor"),
         "async_loads": len(re.findall(r"cp\.async\.cg\.shared\.global", ptx)),
+        "word_loads": len(re.findall(r"cp\.async\.ca\.shared\.global.*, 0x4\b", ptx)),
+        "matrix_loads": ptx.count("ldmatrix"),
+        "lookups": len(re.findall(r"begin inline asm\s+(?:\.loc.*\s+)?shfl\.sync\.idx", ptx)),
         "vector_loads": len(re.findall(r"ld\.global\S*\.v4\.b32", ptx)),
         "vector_stores": len(re.findall(r"st\.global\S*\.v4\.b32", ptx)),
         "narrow_accesses": len(re.findall(r"(?:ld|st)\.global(?:\.nc)?\.b(?:8|16)\b", ptx)),
@@ -207,8 +258,8 @@ def main():
     for workload in options.workloads:
         with compiling_for(options.capability) as kernels:
             WORKLOADS[workload]()
-        for number, (name, kernel) in enumerate(kernels.values()):
-            print(json.dumps({"workload": workload, "kernel": name, **measure(kernel)}), flush=True)
+        for number, (names, kernel) in enumerate(kernels.values()):
+            print(json.dumps({"workload": workload, **names, **measure(kernel)}), flush=True)
             for stage in ("ttgir", "ptx") if options.keep else ():
                 options.keep.mkdir(parents=True, exist_ok=True)
                 (options.keep / f"{workload}-{number}.{stage}").write_text(kernel.asm[stage])

@@ -11,7 +11,7 @@ import pytest
 pytest.importorskip("triton")
 
 from shardwise.ops.triton import cards
-from tests.gpu.offline import WORKLOADS
+from tests.gpu.offline import QUANTIZED, WORKLOADS
 
 KIB = 1024
 # The most shared memory that one program may have, from NVIDIA's programming guide. A
@@ -27,9 +27,9 @@ SHARED_MEMORY = {
 REGISTERS = 65536
 SOFTMAX = ["softmax", "softmax-causal", "softmax-online"]
 PRODUCTION = {
-    80: ["gmm", "experts", *SOFTMAX],
-    86: ["experts"],
-    90: ["gmm", "gmm-fp32-out", "experts", *SOFTMAX],
+    80: ["gmm", "gmm-fp8", "experts", *SOFTMAX],
+    86: ["experts", "gmm-mxfp4"],
+    90: ["gmm", "gmm-fp32-out", "experts", "experts-nf4", *SOFTMAX],
 }
 
 
@@ -58,7 +58,8 @@ def tiles_of(kernel, capability):
     card = cards.BY_CAPABILITY.get(divmod(capability, 10), cards.OTHER)
     if "group_sum" in kernel["kernel"]:
         return card.tgmm
-    return card.gate_backward if "gate_backward" in kernel["kernel"] else card.gmm
+    role = "gate_backward" if "gate_backward" in kernel["kernel"] else "gmm"
+    return getattr(card, f"quantized_{role}" if kernel["code_bits"] else role)
 
 
 @pytest.fixture(scope="module", params=PRODUCTION, ids="sm_{}".format)
@@ -91,10 +92,24 @@ def test_as_many_programs_fit_as_the_table_says(kernels, capability):
 def test_both_operands_are_pipelined_through_every_stage(kernels, capability):
     for kernel in matmuls(kernels):
         tiles = tiles_of(kernel, capability)
-        step = 2 * tiles.depth * (tiles.height + tiles.width)
+        step = tiles.depth * (16 * tiles.height + (kernel["code_bits"] or 16) * tiles.width) // 8
         assert kernel["shared"] >= (tiles.stages - 1) * step, kernel
         assert kernel["async_loads"] or kernel["tma_loads"], kernel
-        assert bool(kernel["tma_loads"]) == tiles.tma, kernel
+        # Codes are loaded through pointers, as gathered rows are.
+        is_all_pointers = kernel["code_bits"] and "gate" in kernel["kernel"]
+        assert bool(kernel["tma_loads"]) == (tiles.tma and not is_all_pointers), kernel
+
+
+def test_a_code_is_decoded_once_and_a_scale_is_loaded_once_a_block(kernels, capability):
+    decoding = [kernel for kernel in kernels if kernel["code_bits"]]
+    assert decoding
+    for kernel in decoding:
+        tiles = tiles_of(kernel, capability)
+        each = tiles.depth * tiles.width // (32 * tiles.warps)
+        assert kernel["lookups"] == (each if kernel["code_bits"] == 4 else 0), kernel
+        # Every stage has its own copy of a step's loads.
+        assert 0 < kernel["word_loads"] <= tiles.stages * max(each // 16, 1), kernel
+        assert kernel["wgmma"] or kernel["matrix_loads"], kernel
 
 
 def test_memory_is_moved_in_vectors(kernels):
@@ -119,6 +134,18 @@ def test_the_rest_of_a_step_fits_with_no_spill_and_no_float_atomic(target):
 def test_fp32_uses_tensor_cores_only_when_torch_allows_tf32():
     for kernel in compiled(90, ["gmm-fp32", "gmm-tf32"]):
         assert bool(kernel["wgmma"] + kernel["mma"]) == (kernel["workload"] == "gmm-tf32"), kernel
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("target", [80, 86, 89, 90], ids="sm_{}".format)
+def test_every_encoding_is_held_to_the_same(target):
+    decoding = [kernel for kernel in compiled(target, QUANTIZED) if kernel["code_bits"]]
+    test_nothing_spills(decoding)
+    test_memory_is_moved_in_vectors(decoding)
+    test_matmuls_use_tensor_cores(decoding, target)
+    test_as_many_programs_fit_as_the_table_says(decoding, target)
+    test_both_operands_are_pipelined_through_every_stage(decoding, target)
+    test_a_code_is_decoded_once_and_a_scale_is_loaded_once_a_block(decoding, target)
 
 
 @pytest.mark.exhaustive

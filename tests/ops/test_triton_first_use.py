@@ -1,6 +1,7 @@
 """A kernel that is wrong, or cannot run, is never used."""
 
 import functools
+import warnings
 
 import pytest
 import torch
@@ -22,7 +23,7 @@ from shardwise.ops.gmm import reference as gmm_reference
 from shardwise.ops.gmm import triton as gmm_kernels
 from shardwise.ops.softmax import reference as softmax_reference
 from shardwise.ops.softmax import triton as softmax_kernels
-from shardwise.ops.triton import first_use
+from shardwise.ops.triton import first_use, row_product
 
 PAIRS = {
     "gmm": (gmm_kernels, gmm_reference, ("gmm", "tgmm")),
@@ -36,6 +37,8 @@ PAIRS = {
     ),
 }
 
+REAL = {"gmm": gmm_kernels.gmm, "forward": experts_kernels.forward}
+
 
 @pytest.fixture(autouse=True)
 def stand_ins(monkeypatch):
@@ -44,9 +47,8 @@ def stand_ins(monkeypatch):
         for name in names:
             monkeypatch.setattr(kernels, name, getattr(reference, name))
     monkeypatch.setitem(backends._FASTEST_BY_DEVICE, DEVICE, "triton")
-    for name in ("obstacle", "_warn_once"):
-        fresh = functools.cache(getattr(backends, name).__wrapped__)
-        monkeypatch.setattr(backends, name, fresh)
+    for module, name in ((backends, "obstacle"), (backends, "_warn_once"), (first_use, "_decodes")):
+        monkeypatch.setattr(module, name, functools.cache(getattr(module, name).__wrapped__))
 
 
 def spoil(monkeypatch, kernels, name, fault):
@@ -119,6 +121,86 @@ def test_the_check_runs_once_for_each_dtype_and_draws_none_of_torchs_numbers(mon
         small_gmm(dtype=dtype)
     assert trials == [torch.float32, torch.float16]
     assert torch.equal(state, torch.get_rng_state())
+
+
+def spoil_decoding(monkeypatch, fault):
+    """In nf4 alone. Returns the encoding of each quantized product's launch, as it happens."""
+    launch, names = row_product.launch, []
+
+    def spoiled(product, epilogue):
+        launch(product, epilogue)
+        if isinstance(product.rhs, sw.QuantizedWeight):
+            names.append(product.rhs.encoding.name)
+            if names[-1] == "nf4":
+                fault(epilogue.tensors[0])
+
+    monkeypatch.setattr(row_product, "launch", spoiled)
+    return names
+
+
+def fail_to_build(_):
+    raise RuntimeError("ptxas failed")
+
+
+def check_quantized_gmm(name):
+    weight = sw.quantize(torch.arange(6.0, device=DEVICE).view(1, 2, 3), name)
+    eye, bounds = torch.eye(3, device=DEVICE), torch.tensor([0, 3], device=DEVICE)
+    found = REAL["gmm"](eye, weight.mT, bounds, None, torch.float32)
+    assert torch.equal(found, weight.dequantize()[0].T)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"), [(lose_a_row, "WRONG RESULT for gmm"), (fail_to_build, "ptxas failed")]
+)
+def test_an_encoding_that_fails_warns_once_and_torch_decodes_it(monkeypatch, fault, message):
+    monkeypatch.setattr(gmm_kernels, "gmm", REAL["gmm"])
+    launches = spoil_decoding(monkeypatch, fault)
+    with pytest.warns(RuntimeWarning, match=f"decoding nf4 weights before.*{message}") as caught:
+        check_quantized_gmm("nf4")
+        launches.clear()
+        check_quantized_gmm("nf4")
+    assert [each.category for each in caught].count(RuntimeWarning) == 1 and not launches
+
+
+def test_each_encoding_is_tried_once_at_its_own_first_use(monkeypatch):
+    tried = []
+
+    def gmm(lhs, rhs, *rest):
+        tried.append(rhs.encoding.name if isinstance(rhs, sw.QuantizedWeight) else None)
+        return gmm_reference.gmm(lhs, rhs, *rest)
+
+    monkeypatch.setattr(gmm_kernels, "gmm", gmm)
+    small_gmm()
+    assert set(tried) == {None}
+    tried.clear()
+    launches = spoil_decoding(monkeypatch, None)
+    for name in ("int4", "fp8") * 2:
+        check_quantized_gmm(name)
+    assert tried == ["int4", "int4", "fp8", "fp8"] and launches == ["int4", "fp8"] * 2
+
+
+def test_the_experts_try_their_own_decoding_kernels(monkeypatch):
+    x = torch.ones(1, 4, device=DEVICE)
+    ids, weights = x[:, :1].long() - 1, x[:, :1]
+    held = [sw.quantize(x.expand(1, rows, 4) / 4, "nf4") for rows in (8, 4)]
+    assert backends.obstacle("experts", "triton", x.device, x.dtype) is None
+    monkeypatch.setattr(experts_kernels, "forward", REAL["forward"])
+    spoil_decoding(monkeypatch, fail_to_build)
+    with pytest.warns(RuntimeWarning, match="decoding nf4 weights before"):
+        found = sw.experts(x, ids, weights, *held)
+    torch.testing.assert_close(found, torch.nn.functional.silu(x))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("name", ["nf4", "mxfp4", "int4", "fp8"])
+def test_the_real_decoding_kernels_pass(monkeypatch, name):
+    monkeypatch.undo()
+    weight = sw.quantize(torch.ones(1, 128, 128, device=DEVICE), name).to(torch.bfloat16)
+    with warnings.catch_warnings(action="error", category=RuntimeWarning):
+        for each in (weight, weight.mT):
+            ready = experts_kernels._ready(experts_kernels.Projection(each), torch.bfloat16)
+            assert ready.weight is each
+        check_quantized_gmm(name)
 
 
 def test_cpu_tensors_need_the_interpreter(monkeypatch):

@@ -6,12 +6,22 @@ An interpreter cannot show a race or a miscompile, and chips and compilers chang
 import contextlib
 import dataclasses
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.errors import UsageError
+from shardwise.ops.quantized import Encoding, QuantizedWeight, Weight
+from shardwise.ops.quantized.encodings import encode, scales_for
+
+
+class Quantization(NamedTuple):
+    """How a trial's weights are held. The names are `QuantizedWeight`'s."""
+
+    encoding: Encoding
+    dtype: torch.dtype
+    is_transposed: bool
 
 
 @dataclasses.dataclass
@@ -24,14 +34,28 @@ class Inputs:
     """The rows in a tile."""
     depth: int
     width: int
+    quantization: Quantization | None = None
 
     def __post_init__(self) -> None:
         self._generator = torch.Generator().manual_seed(0)
         self.group_sizes = (1, 0, max(self.height, self.depth) + 3, 21)
 
     def normal(self, *shape: int, std: float = 1.0) -> Tensor:
+        return self._draw(shape, std).to(self.device, self.dtype)
+
+    def weight(self, *shape: int, std: float = 1.0) -> Weight:
+        if self.quantization is None:
+            return self.normal(*shape, std=std)
+        encoding, dtype, is_transposed = self.quantization
+        values = self._draw(shape, std).mT if is_transposed else self._draw(shape, std)
+        scales = scales_for(encoding, values)
+        codes = encode(encoding, values, scales)
+        weight = QuantizedWeight(codes, scales, encoding, values.shape[-1], dtype, is_transposed)
+        return weight.to(self.device)
+
+    def _draw(self, shape: tuple[int, ...], std: float) -> Tensor:
         values = torch.randn(shape, generator=self._generator, dtype=torch.float32, device="cpu")
-        return (values * std).to(self.device, self.dtype)
+        return values * std
 
 
 Trial = Callable[[Any, Inputs], Mapping[str, Tensor | None]]

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 import shardwise as sw
 from shardwise.ops.quantized import ENCODINGS
 from shardwise.ops.quantized.encodings import EXPONENT, SCALE_DTYPES
+from tests.gpu.device import without_decoding_trials
 from tests.ops.matmul.suite import (
     DTYPES,
     LAYOUTS,
@@ -25,6 +26,12 @@ from tests.ops.matmul.suite import (
 
 NAMES = list(ENCODINGS)
 WIDTHS = st.sampled_from([131, 1, 2, 15, 17, 32, 33, 64, 100, 256, 0])
+
+
+@pytest.fixture(autouse=True)
+def the_kernels_decode(backend, monkeypatch):
+    if backend.name == "triton":
+        without_decoding_trials(monkeypatch)
 
 
 def any_codes(name, shape, dtype, block=None, scale_dtype=None):

@@ -19,6 +19,7 @@ from torch.nn import functional as F
 from shardwise.ops.experts import reference, triton_gate
 from shardwise.ops.experts.layer import Projection
 from shardwise.ops.experts.routing import Routing, route
+from shardwise.ops.quantized import Weight
 from shardwise.ops.trial import Inputs
 from shardwise.ops.triton import cards, first_use, row_product
 from shardwise.ops.triton.arithmetic import load_fp32, store_rounded
@@ -39,12 +40,13 @@ def forward(
     activation: str,
 ) -> tuple[Tensor, Tensor]:
     groups, width = Groups(routing.bounds, len(routing.slots)), down.weight.shape[2]
+    gate_up, down = _ready(gate_up, x.dtype), _ready(down, x.dtype)
     preactivation, hidden = (x.new_empty(groups.rows, n) for n in (2 * width, width))
     row_product.launch(
-        _Applied(x, routing.tokens, _padded(gate_up), groups).product(parts=2),
+        _Applied(x, routing.tokens, gate_up, groups).product(parts=2),
         Epilogue(triton_gate.gate_epilogue, (preactivation, hidden), activation),
     )
-    outputs = _Applied(hidden, None, _padded(down), groups).outputs()
+    outputs = _Applied(hidden, None, down, groups).outputs()
     return _combine(outputs, routing.rows, weights.float().contiguous()), preactivation
 
 
@@ -61,7 +63,7 @@ def backward(
 ) -> list[Tensor | None]:
     slots, tokens, rows, bounds = routing
     groups, operands = Groups(bounds, len(slots)), (*gate_up[:3], *down[:3])
-    gate_up, down = _padded(gate_up), _padded(down)
+    gate_up, down = _ready(gate_up, x.dtype), _ready(down, x.dtype)
     down_back = _Applied(cards.row_major(grad), tokens, down.transposed(), groups)
     product = down_back.product("gate_backward")
     tensors = _gate_tensors(preactivation, weights.take(slots).float(), product.tiles.width)
@@ -95,27 +97,32 @@ def _trial(kernels: ModuleType, inputs: Inputs) -> dict[str, Tensor | None]:
     def matrices(outputs: int, terms: int) -> Tensor:
         return inputs.normal(len(sizes), outputs, terms, std=terms**-0.5)
 
-    gate_up, down = Projection(matrices(2 * width, hidden)), Projection(matrices(hidden, width))
+    gate_up, down = (
+        Projection(inputs.weight(len(sizes), outputs, terms, std=terms**-0.5))
+        for outputs, terms in ((2 * width, hidden), (hidden, width))
+    )
     adapted = gate_up._replace(a=matrices(rank, hidden), b=matrices(2 * width, rank), scale=0.5)
     results = {}
     for name, projection in (("experts", gate_up), ("experts with LoRA", adapted)):
         operands = (x, weights, projection, down, routing, "silu")
-        needs = [tensor is not None for tensor in (x, weights, *projection[:3], *down[:3])]
+        needs = [isinstance(each, Tensor) for each in (x, weights, *projection[:3], *down[:3])]
         results[name], preactivation = kernels.forward(*operands)
         for place, gradient in enumerate(kernels.backward(grad, preactivation, *operands, needs)):
             results[f"gradient {place} of {name}"] = gradient
     return results
 
 
-def _padded(projection: Projection) -> Projection:
-    """With zeros up to a rank whose rows can be loaded as vectors."""
-    _, a, b, _ = projection
-    if a is None or b is None or not (missing := -a.shape[1] % 16):
-        return projection
-    return projection._replace(a=F.pad(a, (0, 0, 0, missing)), b=F.pad(b, (0, missing)))
+def _ready(projection: Projection, dtype: torch.dtype) -> Projection:
+    """With a weight that the kernels may read, and zeros up to a rank that loads as vectors."""
+    weight, a, b, scale = projection
+    kernels = sys.modules[__name__]
+    weight = first_use.readable(_trial, kernels, reference, weight, dtype, is_oriented=True)
+    if a is not None and b is not None and (missing := -a.shape[1] % 16):
+        a, b = F.pad(a, (0, 0, 0, missing)), F.pad(b, (0, missing))
+    return Projection(weight, a, b, scale)
 
 
-def _unpadded(grad: Tensor | None, operand: Tensor | None) -> Tensor | None:
+def _unpadded(grad: Tensor | None, operand: Weight | None) -> Tensor | None:
     if grad is None or operand is None or grad.shape == operand.shape:
         return grad
     return grad[tuple(map(slice, operand.shape))].clone(memory_format=torch.contiguous_format)

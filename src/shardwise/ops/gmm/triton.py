@@ -7,6 +7,7 @@ from torch import Tensor
 
 from shardwise.ops.gmm import reference
 from shardwise.ops.gmm.trial import trial
+from shardwise.ops.quantized import Weight
 from shardwise.ops.triton import first_use, row_product
 from shardwise.ops.triton.group_sum import group_sum
 from shardwise.ops.triton.row_product import Epilogue
@@ -15,8 +16,9 @@ from shardwise.ops.triton.tile import store_tile
 
 
 def gmm(
-    lhs: Tensor, rhs: Tensor, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
+    lhs: Tensor, rhs: Weight, bounds: Tensor, existing: Tensor | None, out_dtype: torch.dtype
 ) -> Tensor:
+    rhs = first_use.readable(trial, sys.modules[__name__], reference, rhs, lhs.dtype)
     out = lhs.new_empty(len(lhs), rhs.shape[2], dtype=out_dtype)
     if existing is not None:
         out.copy_(existing)

@@ -54,12 +54,15 @@ _MODEST_ATTENTION = {
 
 
 class Card(NamedTuple):
-    """The first three are for 16-bit operands that `is_aligned`."""
+    """The first five are for 16-bit operands that `is_aligned`."""
 
     gmm: Tiles
     gate_backward: Tiles
     """A gmm whose epilogue needs many registers."""
     tgmm: Tiles
+    quantized_gmm: Tiles
+    """Decoding idles a program's tensor cores, so a second resident one takes them meanwhile."""
+    quantized_gate_backward: Tiles
     tf32: Tiles = Tiles(128, 128, 32, warps=8, stages=3, resident=1)
     small: Tiles = Tiles(64, 64, 32, warps=4, stages=2, resident=2)
     """For full fp32, and for operands that must be loaded one element at a time."""
@@ -71,6 +74,8 @@ HOPPER = Card(
     gmm=Tiles(128, 256, 64, warps=8, stages=4, resident=1, flatten=True, tma=True),
     gate_backward=Tiles(128, 128, 64, warps=8, stages=5, resident=1, flatten=True, tma=True),
     tgmm=Tiles(128, 256, 64, warps=8, stages=4, resident=1),
+    quantized_gmm=Tiles(128, 128, 64, warps=4, stages=4, resident=2, tma=True),
+    quantized_gate_backward=Tiles(128, 128, 64, warps=8, stages=4, resident=1, tma=True),
     attention={
         128: _attention((128, 64, 8, 3), (128, 64, 8, 3), (64, 64, 4, 3)),
         256: _attention((128, 128, 8, 3), (128, 64, 8, 3), (128, 32, 8, 3)),
@@ -82,16 +87,20 @@ A100 = Card(
     gmm=Tiles(128, 128, 32, warps=4, stages=5, resident=2),
     gate_backward=Tiles(128, 128, 64, warps=8, stages=4, resident=1),
     tgmm=Tiles(128, 256, 32, warps=8, stages=4, resident=1),
+    quantized_gmm=Tiles(128, 64, 64, warps=4, stages=4, resident=2),
+    quantized_gate_backward=Tiles(128, 64, 64, warps=8, stages=4, resident=1),
 )
 # Fits the 99 KiB of shared memory of sm_86 and sm_89, the least of any card since sm_80.
 OTHER = Card(
     gmm=Tiles(128, 128, 32, warps=4, stages=3, resident=2),
     gate_backward=Tiles(128, 128, 32, warps=8, stages=4, resident=1),
     tgmm=Tiles(128, 128, 32, warps=8, stages=4, resident=1),
+    quantized_gmm=Tiles(128, 64, 64, warps=4, stages=3, resident=2),
+    quantized_gate_backward=Tiles(128, 64, 64, warps=8, stages=4, resident=1),
 )
 # Small, so that small inputs cross tile edges and each program takes several tiles.
 _TINY = Tiles(64, 64, 32, warps=4, stages=1, resident=1, tma=True)
-INTERPRETER = Card(_TINY, _TINY, _TINY, _TINY, _TINY._replace(tma=False))
+INTERPRETER = Card(_TINY, _TINY, _TINY, _TINY, _TINY, _TINY, _TINY._replace(tma=False))
 
 BY_CAPABILITY = {(8, 0): A100, (9, 0): HOPPER}
 
@@ -110,10 +119,12 @@ def describe(device: torch.device) -> tuple[Card, int]:
     return card, properties.multi_processor_count
 
 
-def tiles_for(role: Role, dtype: torch.dtype, device: torch.device, aligned: bool) -> Tiles:
+def tiles_for(
+    role: Role, dtype: torch.dtype, device: torch.device, aligned: bool, is_quantized: bool = False
+) -> Tiles:
     card, _ = describe(device)
     if aligned and dtype != torch.float32:
-        return getattr(card, role)
+        return getattr(card, f"quantized_{role}" if is_quantized else role)
     return card.tf32 if aligned and precision(dtype) == "tf32" else card.small
 
 
