@@ -10,6 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode as TorchDispatchMode
 
 _aten = torch.ops.aten
+FSDP_TAKES_INTEGERS = torch.__version__ >= "2.12"
 
 
 def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.ProcessGroup:

@@ -182,14 +182,14 @@ def test_smollm2_tours_the_formats(convert):
     assert_same_logits(logits_of(strictly_loaded(path)), logits_of(strictly_loaded(source)))
 
 
-def test_a_quantized_model_is_copied_but_not_cast(tmp_path, convert):
+def test_a_model_of_any_quantization_is_copied(tmp_path, convert):
     (source := tmp_path / "hf").mkdir()
     tensors = {"w": torch.ones(4, 4).to(torch.float8_e4m3fn), "w_scale": torch.tensor([0.123])}
     save_file(tensors, source / "model.safetensors")
-    config = {"model_type": "llama", "quantization_config": {"quant_method": "fp8"}}
+    config = {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}}
     (source / "config.json").write_text(json.dumps(config))
     assert_same_bits(safetensors_in(convert(source)), tensors)
-    with pytest.raises(sw.UsageError, match=r"quantized.*--dtype"):
+    with pytest.raises(sw.UsageError, match="quantized with gptq"):
         convert(source, dtype="bf16")
 
 

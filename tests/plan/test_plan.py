@@ -12,7 +12,8 @@ from shardwise.plan.machine import Machine
 from shardwise.plan.search import Planner, Request, _variants
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.job import entry
-from shardwise.train.job.inputs.source import load_config
+from shardwise.train.job.inputs.model import StartingModel
+from shardwise.train.job.inputs.source import load_settings
 from shardwise.train.options import TrainOptions
 from shardwise.train.trials.trial import tried_spec
 from tests.models import tiny_config
@@ -79,7 +80,9 @@ def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch
     assert invoke(shlex.split(best["command"])[1:]).exit_code == 0
     ((options, data_options),) = runs
     assert (options.lr, options.data, options.recompute) == (0.01, ("a.jsonl", "b.jsonl"), True)
-    dims = tried_spec(load_config(options.model), options, data_options.seq_len).dims
+    dims = tried_spec(
+        StartingModel(TrainOptions(model=options.model)).config, options, data_options.seq_len
+    ).dims
     for name in ("dp", "tp", "pp", "ep", "micro_batch", "micro_batches"):
         assert getattr(dims, name) == best[name]
 
@@ -103,7 +106,7 @@ def test_every_layout_is_listed_or_has_a_reason(dense):
 def test_pruning_loses_no_winner(dense):
     machine = Machine(devices=4, memory="5MB", tflops=0.01)
     request = Request(TrainOptions(batch=16), 128, machine, frozenset(["batch"]))
-    planner = Planner(load_config(dense), request)
+    planner = Planner(StartingModel(TrainOptions(model=dense)).config, request)
     variants = [v for layout in planner._layouts(request)[0] for v in _variants(layout, request)]
     every = [planner.evaluate(request, variant) for variant in variants]
     fitting = [fit.balanced.seconds for fit in every if fit.peak <= machine.usable_bytes]
@@ -164,7 +167,7 @@ def test_of_a_hub_name_only_the_configuration_is_fetched(dense, monkeypatch):
         return dense
 
     monkeypatch.setattr(huggingface_hub, "snapshot_download", download)
-    assert load_config("some-lab/some-model").hidden_size == 48
+    assert load_settings("some-lab/some-model")["hidden_size"] == 48
     assert asked == [("some-lab/some-model", ["config.json"])]
 
 

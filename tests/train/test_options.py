@@ -12,7 +12,7 @@ from shardwise.model.structure import Sizes
 from shardwise.train.config_file import merged_options
 from shardwise.train.degrees import arrange
 from shardwise.train.job import entry
-from shardwise.train.job.inputs.source import load_config
+from shardwise.train.job.inputs.source import load_settings
 from shardwise.train.optimizers.schedule import learning_rate
 from shardwise.train.options import TrainOptions
 from tests.models import tiny_config
@@ -157,4 +157,4 @@ def test_the_command_exits_2_with_one_line():
 def test_a_config_json_beside_another_format_is_not_taken_for_its_settings(shop, tmp_path):
     convert_checkpoint(shop.model("llama"), tmp_path / "megatron", to="megatron")
     tiny_config("llama", rms_norm_eps=0.5).to_json_file(tmp_path / "megatron/config.json")
-    assert load_config(str(tmp_path / "megatron")).rms_norm_eps == 1e-6
+    assert load_settings(str(tmp_path / "megatron"))["rms_norm_eps"] == 1e-6

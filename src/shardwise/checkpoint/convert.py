@@ -76,7 +76,8 @@ def convert_checkpoint(
         to: "hf", "megatron", "megatron-dist" or "nemo". None keeps the source's format.
         tp, pp, vp, ep: the tensor, pipeline, virtual pipeline and expert degrees.
         etp: the tensor degree within experts. None is `tp`.
-        dtype: "fp32", "bf16" or "fp16", or such a torch dtype. None keeps every bit.
+        dtype: "fp32", "bf16" or "fp16", or such a torch dtype. None keeps every bit. A quantized
+            model is decoded to it.
         force: replace an existing target.
         names: Megatron's layer spec, "local" or "te".
         experts: "per-expert" or "fused" for Hugging Face; "sequential", "te-grouped" or "grouped"
@@ -100,7 +101,7 @@ def convert_checkpoint(
     try:
         with atomic_path(target, force=force) as staged:
             model = sources.read(source, scratch=staged.parent, base=base, nemo_config=nemo_config)
-            model = _with_tokenizer(model, tokenizer)
+            model = _with_tokenizer(hf.decoded(model) if cast else model, tokenizer)
             for path in (model.path, *model.depends_on):
                 if isinstance(path, Path):
                     _require_apart(path, target)

@@ -13,6 +13,7 @@ from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.checkpoint.engine.output import Content
 from shardwise.errors import UsageError
+from shardwise.model.configs import quantization_of
 
 Tensors = Mapping[str, LazyTensor]
 Assets = Mapping[str, Extent | bytes]
@@ -101,9 +102,13 @@ class Model:
     def described(self, target: str) -> Architecture:
         if self.architecture is None:
             config = self.settings.get("hf", {})
-            kind = "quantized " * ("quantization_config" in config)
+            if quantization_of(config):
+                raise UsageError(
+                    f"{self.path} holds a quantized model, which can only be copied with --to hf. "
+                    "Add --dtype to decode it."
+                )
             raise UsageError(
-                f"{self.path} holds a {kind}model of type {config.get('model_type')!r}, which has "
+                f"{self.path} holds a model of type {config.get('model_type')!r}, which has "
                 f"no translation to {target}. It can only be written with --to hf."
             )
         return self.architecture
@@ -119,11 +124,7 @@ class Model:
         return (f"{dropped:,} rows of vocabulary padding",) if dropped > 0 else ()
 
     def cast(self, dtype: torch.dtype) -> "Model":
-        if self.settings.get("hf", {}).get("quantization_config"):
-            raise UsageError(
-                f"{self.path} is quantized, and a cast would change its packed weights and their "
-                "scales. Leave out --dtype."
-            )
+        """Of a model that is not quantized."""
 
         def casts(name: str, tensor: LazyTensor) -> bool:
             # Megatron keeps the router's bias in fp32 whatever the weights are.

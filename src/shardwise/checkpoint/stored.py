@@ -21,10 +21,13 @@ from shardwise.paths import StrPath
 
 
 class StoredModel:
-    """A checkpoint as a transformers model's `state_dict`. A tied head is absent."""
+    """A checkpoint as a transformers model's `state_dict`. A tied head is absent.
+
+    Quantized weights are decoded as they are read.
+    """
 
     def __init__(self, model: Model) -> None:
-        self._model = hf.exportable(model)
+        self._model = hf.exportable(hf.decoded(model))
         self.tensors = hf.in_memory(self._model)
         self.path = model.path
         self.config = hf.config_of(self._model)

@@ -16,7 +16,16 @@ from shardwise.train.options import TrainOptions
 
 _FLAGS = (
     *("model", "base", "tokenizer", "data", "data_weights", "eval_data", "eval_split", "batch"),
-    *("objective", "dpo_beta", "reference", "dtype", "device", "timeout", "micro_batch"),
+    *(
+        "objective",
+        "dpo_beta",
+        "reference",
+        "dtype",
+        "quantize",
+        "device",
+        "timeout",
+        "micro_batch",
+    ),
     *("dp", "tp", "ep", "etp", "pp", "stage_layers", "sequence_parallel"),
     *(each.name for each in flags_of(DataOptions)),
 )

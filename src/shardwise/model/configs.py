@@ -20,6 +20,7 @@ from shardwise.options import MOST_DEPTH
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedModel
 
+QUANTIZATION = "quantization_config"
 _MOST_MODULES = {
     r"(n|num|num_hidden|decoder)_(layers?|blocks)": 1 << 12,
     r"(n|num)_\w*experts": 1 << 16,
@@ -37,12 +38,10 @@ def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
             f"does not know.{did_you_mean(str(model_type), known)} A newer transformers may; code "
             "that comes with a model is never run."
         )
-    if values.get("quantization_config"):
-        raise UsageError(f"{label} is quantized. Train the model's unquantized release.")
     _check_limits(values, label)
     # Only a file gets all of transformers' reading: it may name another type than it is loaded as.
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
-        Path(folder, "config.json").write_text(json.dumps(values))
+        Path(folder, "config.json").write_text(json.dumps(unquantized(values)))
         try:
             with quietly():
                 config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
@@ -53,6 +52,20 @@ def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
     config.name_or_path = ""
     model_class(config)
     return config
+
+
+def quantization_of(values: Mapping[str, Any]) -> Any:
+    """A multimodal model may keep it with its text model's settings."""
+    text = values.get("text_config")
+    return values.get(QUANTIZATION) or (isinstance(text, dict) and text.get(QUANTIZATION))
+
+
+def unquantized(values: Mapping[str, Any]) -> dict[str, Any]:
+    """The configuration of the decoded weights."""
+    kept = {key: value for key, value in values.items() if key != QUANTIZATION}
+    if isinstance(text := kept.get("text_config"), dict):
+        kept["text_config"] = {key: value for key, value in text.items() if key != QUANTIZATION}
+    return kept
 
 
 def _check_limits(values: Mapping[str, Any], label: str) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.layout import Placement, Segment, Shard
+from shardwise.model.quantized import held_by, input_segments, matrix, part_names, part_placements
 from shardwise.ops.experts import activation_name, lora_experts
 from shardwise.ops.experts.routing import TokenCopies, route
 from shardwise.ops.gmm import gmm
@@ -63,7 +64,7 @@ def experts_forward(
     routed, activation = (hidden_states, top_k_index, top_k_weights), fused_activation(module)
     if activation is None:
         return _composed(module, *routed, own_slots).to(hidden_states.dtype)
-    gate_up, down = module.gate_up_proj, module.down_proj
+    gate_up, down = matrix(module, "gate_up_proj"), matrix(module, "down_proj")
     if module.is_transposed:
         gate_up, down = gate_up.mT, down.mT
     out = lora_experts(
@@ -91,21 +92,25 @@ def width_placements(module: Any) -> dict[str, Placement] | None:
     """How to split each expert's width, or None if something in the module needs all of it."""
     (up, down), inner = matrices(module), 1 if module.is_transposed else 2
     known = {up, down, f"{up}_bias", DOWN_BIAS, *factor_names(up), *factor_names(down)}
+    known |= {*part_names(up), *part_names(down)}
     if _has_norm(module) or any(name not in known for name, _ in module.named_parameters()):
         return None
     if not _activates_each_column_alone(module):
         return None
-    width = module.down_proj.shape[inner]
-    segments = [Segment(width)] * (1 + module.has_gate)
+    width = input_segments(module, down, module.down_proj.shape[inner])
+    segments = width * (1 + module.has_gate)
     if module.has_gate and not module.is_concatenated:
-        segments = [Segment(2 * width, 2)]
-    return {
+        segments = [Segment(2 * each.size, 2 * each.unit) for each in width]
+    placements: dict[str, Placement] = {
         up: Shard(3 - inner, segments=segments),
         f"{up}_bias": Shard(1, segments=segments),
         factor_names(up)[1]: Shard(1, segments=segments),
-        down: Shard(inner),
-        factor_names(down)[0]: Shard(2),
+        down: Shard(inner, segments=width),
+        factor_names(down)[0]: Shard(2, segments=width),
     }
+    for name, held in held_by(module).items():
+        placements |= part_placements(name, 3, held, placements[name])
+    return placements
 
 
 def _activates_each_column_alone(module: Any) -> bool:
@@ -135,7 +140,7 @@ def _composed(
     A plain gather that names a token several times would make its gradient a sum by atomics, in the
     tokens' own dtype. So rows are permuted, or where many slots are others', copied and collected.
     """
-    (tokens, choices), count = ids.shape, module.down_proj.shape[0]
+    (tokens, choices), count = ids.shape, len(matrix(module, "down_proj"))
     (up, down), routing = matrices(module), route(ids, count)
     sizes = routing.bounds.diff()
 
@@ -158,7 +163,7 @@ def _composed(
 
 
 def _project(module: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
-    out = gmm(rows, getattr(module, name), sizes, transpose_rhs=not module.is_transposed)
+    out = gmm(rows, matrix(module, name), sizes, transpose_rhs=not module.is_transposed)
     if factors := _factors(module, name):
         a, b = (factor.to(rows.dtype) for factor in factors)
         low_rank = gmm(rows, a, sizes, transpose_rhs=True) * module.lora_scale

@@ -5,7 +5,6 @@ products of a backward pass go in one call, so that threads can take one each an
 """
 
 import struct
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -15,10 +14,18 @@ from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise import compat
+from shardwise.errors import UsageError
 from shardwise.ops import backends, memory, native
 from shardwise.ops.gmm import gmm
 from shardwise.ops.gmm.cpu import Matrix
-from shardwise.ops.quantized.weight import QuantizedWeight, Weight, flattened, unflattened
+from shardwise.ops.quantized import Encoding
+from shardwise.ops.quantized.weight import (
+    QuantizedWeight,
+    Weight,
+    flattened,
+    for_inputs,
+    unflattened,
+)
 
 _PRODUCT = struct.Struct("46q")  # In step with Product in csrc/gmm/product.h.
 _NO_MATRIX = (0,) * 7
@@ -73,13 +80,17 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _Linear.apply(x, weight, bias)
 
 
-def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, form: Sequence[int]) -> Tensor:
-    """`linear` with a `flattened` weight, whose codes and scales a sharding rule can then see."""
-    if has_torch_function((x, codes, scales)):
-        return handle_torch_function(quantized_linear, (x, codes, scales), x, codes, scales, form)
+def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, encoding: Encoding) -> Tensor:
+    """`linear` on any device, of a weight in parts, so that a sharding rule can see them."""
+    if has_torch_function(tensors := (x, codes, scales)):
+        return handle_torch_function(quantized_linear, tensors, *tensors, encoding)
+    if encoding.blocks(x.shape[-1]) != scales.shape[1]:
+        raise UsageError(f"{scales.shape[1]} blocks of {encoding.block} do not fit {x.shape}.")
+    scales = scales.view(encoding.scale_dtype)
+    weight = QuantizedWeight(codes, scales, encoding, x.shape[-1], encoding.precision)
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]
     sizes = torch.full((1,), len(rows), device=x.device)
-    out = gmm(rows, unflattened(codes, scales, form)[None], sizes, transpose_rhs=True)
+    out = gmm(rows, weight[None], sizes, transpose_rhs=True)
     return out.view(*x.shape[:-1], out.shape[1])
 
 
@@ -87,7 +98,7 @@ def _takes(x: Tensor, weight: Weight, bias: Tensor | None) -> bool:
     return (
         x.is_cpu
         and weight.device == _CPU
-        and x.dtype == weight.dtype
+        and (x.dtype == weight.dtype or isinstance(weight, QuantizedWeight))
         and weight.ndim == 2
         and x.shape[-1:] == weight.shape[1:]
         and (bias is None or (bias.is_cpu and (bias.dtype, *bias.shape) == (x.dtype, len(weight))))
@@ -147,7 +158,7 @@ def lora_linear(
     x: Tensor, weight: Weight, bias: Tensor | None, a: Tensor, b: Tensor, scale: float
 ) -> Tensor:
     """`linear(x, weight + scale * b @ a, bias)`, for a frozen weight and bias."""
-    return _LoraLinear.apply(x, weight, bias, a, b, scale)
+    return _LoraLinear.apply(x, for_inputs("weight", weight, x=x), bias, a, b, scale)
 
 
 class _LoraLinear(torch.autograd.Function):

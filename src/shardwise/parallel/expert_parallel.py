@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from shardwise.errors import UsageError
 from shardwise.layout import Layout, Mesh, Partial, Placement, Replicate, Shard
 from shardwise.model.experts import DOWN_BIAS, experts_forward, standing_in, width_placements
+from shardwise.model.quantized import drop_padding, part_names
 from shardwise.parallel.token_dispatch import Dispatch, count_slots
 from shardwise.tensor.api import from_local, reshard, shard_tensor
 from shardwise.tensor.comm.collectives import fan_out, with_adjoint
@@ -41,7 +42,7 @@ def shard_experts(
 ) -> dict[str, Layout]:
     """Cuts the module's parameters over `group`, an (ep, etp) mesh, and replaces its forward."""
     layouts, widths = {}, width_placements(module) or {}
-    count = len(module.get_parameter("down_proj"))
+    count = len(operator.attrgetter("down_proj")(module))
     for name, parameter in list(module.named_parameters()):
         by_expert = Shard(0) if parameter.ndim > 1 and len(parameter) == count else Replicate()
         layout = Layout(parameter.shape, group, [by_expert, widths.get(name, Replicate())])
@@ -63,7 +64,7 @@ class _Region:
         tensor_mesh: Mesh,
         gradient_scale: float,
     ) -> None:
-        layout = layouts["down_proj"]
+        layout = layouts.get("down_proj") or layouts[part_names("down_proj")[0]]
         self._module = module
         self._group, self._experts = layout.mesh, layout.shape[0]
         self._tensor_mesh = tensor_mesh
@@ -71,12 +72,14 @@ class _Region:
         self._copied = {
             name: [axis for axis, each in enumerate(its.placements) if each == Replicate()]
             for name, its in layouts.items()
-            if Replicate() in its.placements
+            if Replicate() in its.placements and module.get_parameter(name).is_floating_point()
         }
         """The mesh axes along which a parameter has copies, whose gradients must be summed."""
         rank = current_rank(self._group, meta=next(module.parameters()).is_meta)
         held = layout.part(rank)
-        self._adds_bias = self._group.coordinate(rank)[self._group.axis("etp")] == 0
+        self._is_first = self._group.coordinate(rank)[self._group.axis("etp")] == 0
+        if not self._is_first:
+            drop_padding(module, "down_proj")
         self._held = held.spans[0][0] if held.spans[0] else range(0)
 
     def __call__(self, hidden: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
@@ -117,7 +120,7 @@ class _Region:
             )
             for name, axes in self._copied.items()
         }
-        if DOWN_BIAS in copies and not self._adds_bias:
+        if DOWN_BIAS in copies and not self._is_first:
             copies[DOWN_BIAS] = copies[DOWN_BIAS] * 0  # The ranks' results are summed.
         # Between the two scalings lie only the experts' parameters, so only theirs are averaged.
         hidden, weights = (_scale_gradient(x, 1 / self._gradient_scale) for x in (hidden, weights))

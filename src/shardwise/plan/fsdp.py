@@ -67,12 +67,12 @@ class Unit:
             ledger.now.weights += elements * weight.stored.itemsize
             ledger.now.optimizer += weight.moments * elements * _FP32
             if weight in self.managed:
-                self._whole += elements * ranks * dtype.itemsize
+                itemsize = (dtype if weight.stored.is_floating_point() else weight.stored).itemsize
+                self._whole += (gathered := elements * ranks * itemsize)
                 self._reduced += elements * ranks * _FP32 * weight.trains
-                self._reordered += bool(shard_dim(weight.stored, ranks)) * elements * ranks
+                self._reordered += bool(shard_dim(weight.stored, ranks)) * gathered
             elif weight.is_cast:
                 ledger.now.weights += elements * dtype.itemsize
-        self._reordered *= dtype.itemsize
         self._widening = _FP32 // dtype.itemsize
         self._is_whole = self._is_arriving = self._has_shard_gradients = False
         self._fresh = self._accumulated = 0

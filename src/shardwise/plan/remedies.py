@@ -30,7 +30,8 @@ def find_remedies(planner: Planner, request: Request, ranking: Ranking) -> list[
     narrow = request.with_options(tp=dims.tp, ep=dims.ep)
     if "micro_batch" not in request.given:
         narrow = narrow.with_options(micro_batch=1)
-    for attempts in (_more_devices(narrow), _unpinned(request), _cheaper(narrow), _shorter(narrow)):
+    savings = _cheaper(narrow), _quantized(narrow), _shorter(narrow)
+    for attempts in (_more_devices(narrow), _unpinned(request), *savings):
         if remedy := _first_that_fits(planner, attempts):
             remedies.append(remedy)
     return remedies
@@ -67,6 +68,14 @@ def _cheaper(request: Request) -> Iterator[tuple[str, Request]]:
     if not request.options.lora:
         lora = request.with_options(dtype="bf16", lora=_LORA_RANK)
         yield f"--dtype bf16 --lora {_LORA_RANK}", lora
+
+
+def _quantized(request: Request) -> Iterator[tuple[str, Request]]:
+    options = request.options
+    if not (options.quantize or options.stored_quantization):
+        needed = {"dtype": "bf16", "lora": options.lora or _LORA_RANK, "quantize": "nf4"}
+        changes = (f"{flag(k)} {v}" for k, v in needed.items() if getattr(options, k) != v)
+        yield " ".join(changes), request.with_options(**needed)
 
 
 def _shorter(request: Request) -> Iterator[tuple[str, Request]]:

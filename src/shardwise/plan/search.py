@@ -74,17 +74,17 @@ class Planner:
     """For one model. It keeps its traces from one request to the next."""
 
     def __init__(self, config: Any, request: Request) -> None:
-        self._config, self._alone = config, dict[int, TrainSpec]()
+        self._config, self._alone = config, dict[object, TrainSpec]()
         self.tracer = Tracer(self.one_device(request))
 
     def one_device(self, request: Request) -> TrainSpec:
         options = dataclasses.replace(
             request.options, dp=1, tp=1, pp=1, ep=1, etp=None, stage_layers=(), micro_batch=1
         )
-        if options.lora not in self._alone:
-            self._alone[options.lora] = tried_spec(self._config, options, request.seq_len)
+        if (key := (options.lora, options.quantize)) not in self._alone:
+            self._alone[key] = tried_spec(self._config, options, request.seq_len)
         options = dataclasses.replace(options, sequence_parallel=False, batch=request.batch)
-        alone = dataclasses.replace(self._alone[options.lora], seq_len=request.seq_len)
+        alone = dataclasses.replace(self._alone[key], seq_len=request.seq_len)
         alone = alone.under(options)
         return alone.with_pairs() if options.objective == "dpo" else alone
 

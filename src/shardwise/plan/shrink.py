@@ -87,6 +87,9 @@ def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
         stage_layers=tuple(map(str, stage_layers)),
         lora=min(options.lora, _LORA_RANK),
         lora_alpha=None,
+        # transformers, the judge, is given plain weights.
+        quantize=None,
+        stored_quantization=None,
         objective="sft",
         reference=None,
         # Rounding to 16 bits differs between layouts by more than many a fault does.

@@ -164,6 +164,7 @@ class Tracer:
         key = (
             *(short.dims, short.seq_len, bool(short.aliases), skew, role),
             *(options.sequence_parallel, options.recompute, options.dtype, options.lora),
+            options.quantize,
         )
         if key not in self._traces:
             stage, (embedding, *layers, head) = record(short, skew)
@@ -180,7 +181,7 @@ class Tracer:
         dims, options = spec.dims, spec.options
         # On separate stages, a tied embedding and head are separate tensors.
         is_tied = bool(spec.aliases) and dims.pp == 1 and role is None
-        if (key := (is_tied, options.lora, role)) not in self._short:
+        if (key := (is_tied, options.lora, options.quantize, role)) not in self._short:
             config = copy.deepcopy(self._config)
             if not is_tied:
                 config.tie_word_embeddings = text_config(config).tie_word_embeddings = False
@@ -246,7 +247,8 @@ class _Recorder:
         layers[-1].register_forward_hook(self._leaving_layers)
         uncast, with_muon = outside_fsdp(spec), muon_weights(spec)
         for name, parameter in stage.named_parameters():
-            is_cast = name not in uncast and parameter.dtype != spec.compute_dtype
+            is_float = parameter.is_floating_point()
+            is_cast = is_float and name not in uncast and parameter.dtype != spec.compute_dtype
             is_expert = within(name, stage.experts)
             moments = parameter.requires_grad * (1 if name in with_muon else 2)
             weight = Weight(parameter.data, parameter.requires_grad, is_expert, is_cast, moments)

@@ -84,7 +84,12 @@ def evaluate(
     if values.get("objective") == "dpo" and not values.get("reference"):
         raise UsageError("DPO scores a model against another. Name that one with --reference.")
     from shardwise.train.job import entry
+    from shardwise.train.job.inputs.model import find_adapter
 
+    # The file's is for the file's model. A merged model holds the decoded weights already.
+    is_of_file = values.get("quantize") and "quantize" not in options
+    if is_of_file and model and not find_adapter(os.fspath(model)):
+        del values["quantize"]
     return entry.evaluate(*_options(values | {"is_evaluation": True}), in_memory)
 
 

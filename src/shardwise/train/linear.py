@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional as F
 from torch.overrides import TorchFunctionMode
 
+from shardwise.model.quantized import held_by
 from shardwise.ops import dense
 
 
@@ -20,6 +21,13 @@ def linear(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = No
 class Linear(nn.Linear):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         return linear(input, self.weight, self.bias)
+
+
+def quantized_forward(module: Any, input: torch.Tensor) -> torch.Tensor:
+    """Of any linear layer that holds its weight quantized."""
+    encoding = held_by(module)["weight"].encoding
+    out = dense.quantized_linear(input, module.weight_codes, module.weight_scales, encoding)
+    return out if module.bias is None else out + module.bias
 
 
 def with_faster_linear(

@@ -13,11 +13,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import has_torch_function
 
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.layout import Placement, Shard
 from shardwise.model import facts
 from shardwise.model.experts import factor_names, is_experts, is_own_experts, matrices, standing_in
+from shardwise.model.quantized import held_by, matrix, named_weights
 from shardwise.model.structure import Structure, aliases, within
 from shardwise.model.survey import Survey, is_linear, is_transposed_linear
 from shardwise.ops import dense
@@ -139,7 +141,7 @@ def choose_lora(
 
 def add_lora(model: nn.Module, lora: Lora, fast_experts: tuple[str, ...]) -> None:
     """Adds fp32 factors to the targets that a model on the meta device has."""
-    for name, weight in list(model.named_parameters()):
+    for name, weight in list(named_weights(model)):
         if name not in lora.targets:
             continue
         path, _, attribute = name.rpartition(".")
@@ -157,9 +159,15 @@ def add_lora(model: nn.Module, lora: Lora, fast_experts: tuple[str, ...]) -> Non
 def _beside(module: Any, forward: Callable[[Tensor], Tensor], input: Tensor) -> Tensor:
     # The factors stay fp32 where the weight is one that transformers keeps so.
     a, b = module.weight_lora_a.to(input.dtype), module.weight_lora_b.to(input.dtype)
-    is_plain = getattr(forward, "__func__", None) is Linear.forward
-    if is_plain and dense.adapts(input, module.weight, module.bias, a, b):
-        return dense.lora_linear(input, module.weight, module.bias, a, b, module.lora_scale)
+    held = held_by(module).get("weight")
+    is_ours = (
+        not held.is_transposed if held else getattr(forward, "__func__", None) is Linear.forward
+    )
+    # Where a weight is split, so is one of its factors.
+    if is_ours and not has_torch_function((a, b)):
+        weight = matrix(module, "weight")
+        if dense.adapts(input, weight, module.bias, a, b):
+            return dense.lora_linear(input, weight, module.bias, a, b, module.lora_scale)
     low_rank = linear(input, a) * module.lora_scale
     # B's gradient is computed in B's layout, and matmuls with short output rows are slow.
     return forward(input) + linear(low_rank, b.T.contiguous().T)

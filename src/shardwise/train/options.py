@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 import torch
 
+from shardwise.checkpoint.hf.quantization import Quantization
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.options import MOST_RANKS, check_ranges, flags_of, option
 
@@ -116,6 +117,11 @@ class TrainOptions:
     lora_tokens: bool = option(
         True, "With LoRA, also train the rows of special tokens that the model never learned."
     )
+    quantize: Literal["nf4", "mxfp4", "int4", "fp8"] | None = option(
+        None, "With LoRA, hold the layers' frozen matrices in this encoding.", alters_result=True
+    )
+    stored_quantization: Quantization | None = None
+    """How the model comes, by its configuration."""
     freeze: tuple[str, ...] = option(
         (), "What does not train, with commas: embedding, head, or names such as layers.0-7."
     )
@@ -163,7 +169,10 @@ class TrainOptions:
         None, "Dtype of the exported model (default: fp32 with LoRA, else the compute dtype)."
     )
 
-    merge: bool = option(True, "With LoRA, export the merged model as well as the adapter.")
+    merge: bool | None = option(
+        None,
+        "With LoRA, export the merged model as well as the adapter (default: unless quantized).",
+    )
 
     eval_data: tuple[str, ...] = option((), "A validation set, given like --data. Repeatable.")
     eval_split: float | None = option(
@@ -208,6 +217,17 @@ class TrainOptions:
     @property
     def is_sft(self) -> bool:
         return self.objective == "sft" and self.own_objective is None
+
+    @property
+    def holds_quantized(self) -> bool:
+        """Without LoRA, a quantized model trains from its decoded weights."""
+        is_frozen = self.lora or self.is_evaluation
+        return bool(is_frozen and (self.quantize or self.stored_quantization))
+
+    @property
+    def merges(self) -> bool:
+        """Whether the export has a whole model."""
+        return not self.holds_quantized if self.merge is None else self.merge
 
     @property
     def trackers(self) -> list[str]:

@@ -2,18 +2,20 @@
 
 import dataclasses
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
+from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.errors import UsageError
 from shardwise.layout import Placement
 from shardwise.model.configs import build_model, text_config
 from shardwise.model.experts import factor_names
 from shardwise.model.meta import watch_layers
+from shardwise.model.quantized import Quantized, part_names
 from shardwise.model.structure import Sizes, Structure, aliases, kept_in_fp32, within
 from shardwise.model.survey import Router, Survey
 from shardwise.model.table import sharding_table
@@ -21,8 +23,9 @@ from shardwise.parallel.dims import ParallelDims
 from shardwise.rules import operands_of
 from shardwise.train.degrees import arrange
 from shardwise.train.freezing import frozen_weights
-from shardwise.train.lora import Lora, choose_lora
+from shardwise.train.lora import Lora, Projection, choose_lora
 from shardwise.train.options import DTYPES, TrainOptions
+from shardwise.train.quantized import candidates, in_whole_blocks, planned, stored_alike
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -73,6 +76,8 @@ class TrainSpec:
     frozen: frozenset[str]
     """Of the `shapes`, those that get no gradient of their own."""
     pairs: bool = False
+    quantized: Mapping[str, Quantized] = dataclasses.field(default_factory=dict)
+    """Of the `frozen`, those that are held as codes and scales."""
 
     @staticmethod
     def of(
@@ -90,9 +95,24 @@ class TrainSpec:
         dims = _arrange(structure, findings, options, seq_len, world_size)
         lora = choose_lora(options, model, structure, findings.survey)
         frozen, tied = frozen_weights(options, model, structure), aliases(model)
-        return TrainSpec(
+        spec = TrainSpec(
             config, structure, findings, shapes, tied, options, seq_len, dims, lora, frozen
         )
+        if not options.holds_quantized:
+            return spec
+        return dataclasses.replace(spec, quantized=planned(options, model, spec.quantizable(model)))
+
+    def quantizable(self, model: Any) -> dict[str, Projection]:
+        """Without a trial, nothing is known to be a plain product."""
+        if self.findings.depth < 0:
+            return {}
+        found = candidates(model, self.structure, self.survey, self.experts)
+        return {name: projection for name, projection in found.items() if name in self.frozen}
+
+    def as_stored_in(self, tensors: Mapping[str, LazyTensor]) -> "TrainSpec":
+        """Holding quantized just what a quantized release stores so."""
+        held = stored_alike(self.quantizable(self.meta_model()), tensors)
+        return dataclasses.replace(self, quantized=held)
 
     def under(self, options: TrainOptions, world_size: int | None = None) -> "TrainSpec":
         """With another layout or batch."""
@@ -135,7 +155,9 @@ class TrainSpec:
             kept = like(self.lora.targets).intersection(frozen)
             targets = {name: its for name, its in lora.targets.items() if name in kept}
             lora = dataclasses.replace(lora, targets=targets)
-        return dataclasses.replace(small, frozen=frozenset(frozen), lora=lora)
+        kept = like(self.quantized).intersection(frozen)
+        held = {name: its for name, its in small.quantized.items() if name in kept}
+        return dataclasses.replace(small, frozen=frozenset(frozen), lora=lora, quantized=held)
 
     def with_tokens(self, tokens: Sequence[int]) -> "TrainSpec":
         """With LoRA, also training these tokens' rows."""
@@ -163,6 +185,11 @@ class TrainSpec:
     @property
     def trained_token_weights(self) -> list[str]:
         return self.token_weights if self.lora and self.lora.tokens else []
+
+    @functools.cached_property
+    def quantized_parts(self) -> frozenset[str]:
+        """The names of the codes and scales."""
+        return frozenset(part for name in self.quantized for part in part_names(name))
 
     @property
     def row_parts(self) -> int:
@@ -224,7 +251,8 @@ class TrainSpec:
         return {} if self.dims.tp == 1 else self.table_at(self.dims.tp)
 
     def table_at(self, tp: int) -> dict[str, Placement]:
-        return _table(_Keyed(self.config.to_json_string(), self.config), tp)
+        table = _table(_Keyed(self.config.to_json_string(), self.config), tp)
+        return in_whole_blocks(table, self.shapes, self.quantized, tp)
 
     @functools.cached_property
     def hidden_state(self) -> Tensor:

@@ -37,14 +37,15 @@ def _parameter_bytes(spec: TrainSpec) -> tuple[float, float, float]:
         trained, frozen = (0, shape.numel()) if name in spec.frozen else (shape.numel(), 0)
         if lora and name in lora.targets:
             trained = sum(map(math.prod, lora.factor_shapes(name, shape).values()))
+        size = held.encoding.bytes_per_element if (held := spec.quantized.get(name)) else itemsize
         if within(name, spec.experts):
             parts, replicas = dims.ep * dims.etp, dims.dp * dims.tp // (dims.ep * dims.etp)
         else:
             parts, replicas = dims.tp if isinstance(spec.table.get(name), Shard) else 1, dims.dp
         # A trained weight has a master, a gradient and two moments.
-        shards += (4 * _FP32 * trained + itemsize * frozen) / (parts * replicas)
+        shards += (4 * _FP32 * trained + size * frozen) / (parts * replicas)
         if replicas > 1:
-            weights += itemsize * (trained + frozen) / parts
+            weights += (itemsize * trained + size * frozen) / parts
             gradients += _FP32 * trained / parts
         elif itemsize < _FP32:
             shards += itemsize * trained / parts

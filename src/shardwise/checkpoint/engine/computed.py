@@ -174,3 +174,53 @@ class Patched(Leaf):
         inside = (self.indices >= box.start[0]) & (self.indices < box.stop[0])
         values = self.values[inside][:, *box.slices[1:]]
         out[self.indices[inside] - box.start[0]] = values.to(out.dtype)
+
+
+class Computed(Leaf):
+    """`values(box)`, for boxes of at most `most` elements."""
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        dtype: torch.dtype,
+        values: Callable[[Box], torch.Tensor],
+        most: int | None = None,
+    ) -> None:
+        self.shape, self.dtype, self.values, self.most = tuple(shape), dtype, values, most
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        for chunk in chunks(box, self.most):
+            out[chunk.relative_to(box).slices] = self.values(chunk)
+
+
+class Bitcast(Leaf):
+    """The base's bytes as another dtype, whose elements are no larger."""
+
+    def __init__(self, base: LazyTensor, dtype: torch.dtype) -> None:
+        self.base, self.dtype, self.parts = base, dtype, base.dtype.itemsize // dtype.itemsize
+        self.shape = (*base.shape[:-1], base.shape[-1] * self.parts)
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        first, skipped = divmod(box.start[-1], self.parts)
+        around = along(
+            box, len(self.shape) - 1, first, math.ceil(box.stop[-1] / self.parts) - first
+        )
+        out.copy_(self.base.load(around).view(self.dtype)[..., skipped : skipped + box.shape[-1]])
+
+
+class Repeated(Leaf):
+    """Each of the base's elements `repeats[d]` times along dimension d, cut off at `shape`."""
+
+    def __init__(self, base: LazyTensor, repeats: Sequence[int], shape: Sequence[int]) -> None:
+        self.base, self.repeats, self.shape, self.dtype = base, repeats, tuple(shape), base.dtype
+
+    def fill(self, box: Box, out: torch.Tensor) -> None:
+        if not box.numel:
+            return
+        edges = zip(box.start, box.stop, self.repeats, strict=True)
+        places = [torch.arange(start, stop, device="cpu") // n for start, stop, n in edges]
+        spans = ((int(each[0]), int(each[-1] - each[0]) + 1) for each in places)
+        values = self.base.load(Box(*zip(*spans, strict=True)))
+        for dim, each in enumerate(places):
+            values = values if self.repeats[dim] == 1 else values.index_select(dim, each - each[0])
+        out.copy_(values)

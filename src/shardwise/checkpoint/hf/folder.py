@@ -15,12 +15,14 @@ from shardwise.checkpoint.engine.lazy import LazyTensor
 from shardwise.checkpoint.engine.output import Content
 from shardwise.checkpoint.errors import DamagedCheckpoint
 from shardwise.checkpoint.hf import classes as hf_classes
-from shardwise.checkpoint.hf import mapping
+from shardwise.checkpoint.hf import mapping, quantization, quantized
 from shardwise.checkpoint.hf import names as hf_names
 from shardwise.checkpoint.hf.classes import CLASSES
 from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, Style, Tensors, chosen
 from shardwise.checkpoint.settings import Settings, json_bytes, read_json
 from shardwise.errors import UsageError, did_you_mean
+from shardwise.model.configs import quantization_of, unquantized
+from shardwise.model.survey import is_transposed_linear
 
 CONFIG = "config.json"
 SHARD_BYTES = 5_000_000_000
@@ -115,10 +117,25 @@ def model_from(path: Path, config: Mapping[str, Any], stored: Tensors) -> Model:
     )
 
 
+def decoded(model: Model) -> Model:
+    """A quantized model as the weights that it stands for. Any other comes back as it is."""
+    config, label = model.settings.get("hf", {}), str(model.path)
+    if not (declared := quantization.declared(config, label)):
+        return model
+    config = unquantized(config)
+    outline = mapping.model_of(config) if declared.encoding.name == "nf4" else None
+    modules = outline.named_modules() if outline else ()
+    transposed = [f"{path}.weight" for path, each in modules if is_transposed_linear(each)]
+    tensors = quantized.decoded(model.tensors, declared, transposed, label)
+    plain = model_from(model.path, config, tensors)
+    settings = {**model.settings, **plain.settings}
+    return replace(plain, settings=settings, assets=model.assets, left_behind=model.left_behind)
+
+
 def _unknown(config: Mapping[str, Any]) -> str:
     model_type = config.get("model_type")
     consequence = "so its tensors keep their names and are not checked against its configuration."
-    if config.get("quantization_config"):
+    if quantization_of(config):
         return f"The model is quantized, {consequence}"
     hint = did_you_mean(str(model_type), CLASSES)
     return f"model_type={model_type!r} is not known here, {consequence}{hint}"
@@ -213,7 +230,7 @@ def small_files(model: Model, *, remember_style: bool = False) -> tuple[Assets, 
 
 def config_of(model: Model) -> dict[str, Any]:
     config, dtype = dict(model.settings["hf"]), str(model.dtype).removeprefix("torch.")
-    if model.dtype.itemsize == 1 or "quantization_config" in config:
+    if model.dtype.itemsize == 1 or quantization_of(config):
         return config
     if "dtype" in (config.get("text_config") or ()):
         config["text_config"] = config["text_config"] | {"dtype": dtype}

@@ -1,6 +1,7 @@
 """A training checkpoint as a model: its weights, with a LoRA update merged in."""
 
 import functools
+import itertools
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -8,16 +9,21 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import assets
+from shardwise.checkpoint.containers import safetensors
 from shardwise.checkpoint.engine.assemble import some_of
-from shardwise.checkpoint.engine.computed import Checked, Merged
+from shardwise.checkpoint.engine.computed import Bitcast, Checked, Merged
 from shardwise.checkpoint.engine.files import Extent, Once, crc32
 from shardwise.checkpoint.engine.lazy import LazyTensor
+from shardwise.checkpoint.engine.quantized import Decoded, as_stored, quantized
 from shardwise.checkpoint.errors import parsing
 from shardwise.checkpoint.hf import folder as hf
 from shardwise.checkpoint.model import Model, Style, Tensors
 from shardwise.checkpoint.native import training
 from shardwise.checkpoint.settings import Settings, read_json
 from shardwise.errors import UsageError
+from shardwise.model.configs import quantization_of
+from shardwise.model.quantized import Quantized, part_names
+from shardwise.ops.quantized import ENCODINGS
 
 Reader = Callable[[str | os.PathLike[str]], Model]
 
@@ -35,6 +41,8 @@ class Adapter:
     factors: Mapping[str, tuple[str, str]]
     transposed: tuple[str, ...] = ()
     """The weights that are [in, out], whose update is the transpose."""
+    quantized: Mapping[str, Quantized] = field(default_factory=dict)
+    """The weights that the run itself encoded. With no `base`, their codes are what is stored."""
     base_crc32: dict[str, int] = field(default_factory=dict, init=False, compare=False, repr=False)
 
 
@@ -42,6 +50,8 @@ def adapter_entry(adapter: Adapter, read: Reader) -> dict[str, Any]:
     """The manifest's record of an adapter."""
     entry: dict[str, Any] = {"base": None, "scale": adapter.scale, "factors": dict(adapter.factors)}
     entry |= {"transposed": adapter.transposed} if adapter.transposed else {}
+    if adapter.quantized:
+        entry["quantized"] = {name: _record(its) for name, its in adapter.quantized.items()}
     if adapter.base is None:
         return entry
     base = str(Path(adapter.base).resolve()) if Path(adapter.base).exists() else adapter.base
@@ -52,11 +62,45 @@ def adapter_entry(adapter: Adapter, read: Reader) -> dict[str, Any]:
 
 def checksums(model: Model, rank: int = 0, world_size: int = 1) -> dict[str, int]:
     parameters = _parameters(model)
-    return {name: crc32(parameters[name].stream()) for name in sorted(parameters)[rank::world_size]}
+    names = sorted(parameters)[rank::world_size]
+    return {name: _checksum(model, parameters[name]) for name in names}
+
+
+def _checksum(model: Model, tensor: LazyTensor) -> int:
+    """Of a quantized weight's codes and scales, which are far quicker to read than to decode."""
+    may_have_codes = quantization_of(model.settings.get("hf", {})) and len(tensor.shape) > 1
+    if may_have_codes and (stored := as_stored(tensor) or as_stored(tensor.mT)):
+        return crc32(itertools.chain(stored.codes.stream(), stored.scales.stream()))
+    return crc32(tensor.stream())
 
 
 def _parameters(model: Model) -> Tensors:
-    return hf.in_memory(hf.exportable(model))
+    return hf.in_memory(hf.exportable(hf.decoded(model)))
+
+
+def _record(held: Quantized) -> dict[str, Any]:
+    encoding = held.encoding
+    return {
+        "encoding": encoding.name,
+        "block": encoding.block,
+        "scales": safetensors.DTYPE_NAMES[encoding.scale_dtype],
+        "inputs": held.inputs,
+        "transposed": held.is_transposed,
+    }
+
+
+def _quantize(records: Mapping[str, Any], tensors: dict[str, LazyTensor]) -> None:
+    """Puts in `tensors` the weights that the factors were trained beside."""
+    for name, record in records.items():
+        dtype, (codes, scales) = safetensors.DTYPES[record["scales"]], part_names(name)
+        encoding = replace(ENCODINGS[record["encoding"]], block=record["block"], scale_dtype=dtype)
+        if codes in tensors:
+            parts = tensors.pop(codes), Bitcast(tensors.pop(scales), dtype)
+            weight = Decoded(encoding, *parts, record["inputs"])
+        else:
+            source = tensors[name].mT if record["transposed"] else tensors[name]
+            weight = quantized(name, source, encoding)
+        tensors[name] = weight.mT if record["transposed"] else weight
 
 
 def checked_base(
@@ -74,13 +118,13 @@ def checked_base(
         return UsageError(f"{name} in {place} is not what {folder} was trained on. {fix}")
 
     def check(name: str) -> None:
-        if crc32(parameters[name].stream()) != expected[name]:
+        if _checksum(base, parameters[name]) != expected[name]:
             raise changed(name)
 
     parameters = _parameters(base)
     if unshared := sorted(parameters.keys() ^ expected.keys()):
         raise changed(some_of(unshared))
-    return base, {
+    return hf.decoded(base), {
         name: Checked(tensor, Once(functools.partial(check, name)))
         for name, tensor in parameters.items()
     }
@@ -99,6 +143,7 @@ def read(
             if stored.adapter["base"] is not None:
                 frozen, parameters = checked_base(stored.adapter, folder, read_base, base)
                 tensors = {**parameters, **tensors}
+            _quantize(stored.adapter.get("quantized", {}), tensors)
             merged = _merge(stored.adapter, tensors)
     merged = merged if merges else {}
     model = _with_assets(folder, {**tensors, **merged}, frozen)

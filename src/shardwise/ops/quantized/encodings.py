@@ -46,6 +46,8 @@ class Encoding:
     scale_dtype: torch.dtype
     reach: float
     """The value that `encode` scales a block's largest magnitude to."""
+    precision: torch.dtype = torch.float32
+    """What the library that wrote a checkpoint rounds its decoded weights to."""
 
     @property
     def bits(self) -> int:

@@ -10,6 +10,7 @@ from shardwise.ops import dense, fused
 from shardwise.ops.attention import attention
 from shardwise.ops.experts import experts
 from shardwise.ops.gmm import gmm, gmm_backward, tgmm
+from shardwise.ops.quantized import Encoding, QuantizedWeight
 from shardwise.ops.softmax import scaled_softmax
 from shardwise.ops.softmax.api import window_bounds
 from shardwise.rules.declaration import REPLICATED, Declaration, Site
@@ -23,6 +24,22 @@ def _linear(
     op: Op, x: Tensor, weight: Tensor, bias: Tensor | None = None, **_: Any
 ) -> Declaration | None:
     return products.linear(op, x, weight, bias)
+
+
+@declares(dense.quantized_linear)
+def _quantized_linear(
+    op: Op, x: Tensor, codes: Tensor, scales: Tensor, encoding: Encoding
+) -> Declaration:
+    block, rows, n = encoding.block, free(x.shape[:-1]), Factor(len(codes))
+    is_ragged = x.shape[-1] != codes.shape[1] * block
+    blocks = Factor(codes.shape[1], whole=is_ragged, reduce="sum")
+    k = Factor(x.shape[-1], whole=True) if is_ragged else (blocks, Factor(block, whole=True))
+    operands: dict[Tensor, Dims] = {
+        x: [*rows, k],
+        codes: [n, blocks, *whole(codes.shape[2:])],
+        scales: [n, blocks],
+    }
+    return Declaration(operands, [[*rows, n]], linear=[[x]])
 
 
 class _Groups:
@@ -76,6 +93,11 @@ def _joined(parts: Sequence[Tensor]) -> Tensor:
     return parts[0] if len(parts) == 1 else torch.cat(list(parts))
 
 
+def _is_whole(*weights: object) -> bool:
+    """A quantized weight is no operand that could be moved or cut. Every rank has all of it."""
+    return any(isinstance(weight, QuantizedWeight) for weight in weights)
+
+
 @declares(gmm)
 def _gmm(
     op: Op,
@@ -91,8 +113,10 @@ def _gmm(
     if (lhs.ndim, rhs.ndim, group_sizes.ndim) != (2, 3, 1):
         return REPLICATED
     # A rank would take the rows of other ranks' groups from `existing_out`.
-    split = _Groups(len(lhs), len(rhs), group_sizes, group_offset, whole=existing_out is not None)
-    k, n = Factor(lhs.shape[1], reduce="sum"), Factor(rhs.shape[1 if transpose_rhs else 2])
+    keeps_groups = existing_out is not None or _is_whole(rhs)
+    split = _Groups(len(lhs), len(rhs), group_sizes, group_offset, whole=keeps_groups)
+    k = Factor(lhs.shape[1], whole=_is_whole(rhs), reduce="sum")
+    n = Factor(rhs.shape[1 if transpose_rhs else 2], whole=_is_whole(rhs))
 
     def multiply(here: Site) -> Tensor:
         sizes = split.local_sizes(here)
@@ -197,9 +221,10 @@ def _experts(
     if (x.ndim, expert_ids.ndim, down.ndim) != (2, 2, 3):
         return REPLICATED
     tokens, (hidden, halves) = Factor(len(x)), whole([x.shape[1], 2])
-    slots, count, width = (
-        Factor(size, whole=not size, reduce="sum")
-        for size in (expert_ids.shape[1], len(down), down.shape[2])
+    slots = Factor(expert_ids.shape[1], whole=not expert_ids.shape[1], reduce="sum")
+    count, width = (
+        Factor(size, whole=not size or _is_whole(gate_up, down), reduce="sum")
+        for size in (len(down), down.shape[2])
     )
 
     def run_own_experts(here: Site) -> Tensor:

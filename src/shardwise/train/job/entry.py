@@ -202,7 +202,7 @@ def _begin(run: Run) -> bool:
     folder.check_own()
     adopt_earlier_results(folder)
     if state and state["step"] == run.steps and is_exported(run, _exported_step(run, run.steps)):
-        path = folder.model if run.options.merge else folder.adapter
+        path = folder.model if run.options.merges else folder.adapter
         say(f"This run is finished: its {run.steps} steps are done, and {path} holds it.")
         return False
     adapter = run.source.changes.adapter
@@ -251,7 +251,7 @@ def _result(run: Run, outcome: Outcome) -> TrainResult:
     folder, is_exported, best = run.folder, outcome.ending in _EXPORTED, best_checkpoint(run)
     return TrainResult(
         metrics=[each for each in read_metrics(folder.metrics) if each["step"] <= outcome.step],
-        model=folder.model if is_exported and run.options.merge else None,
+        model=folder.model if is_exported and run.options.merges else None,
         adapter=folder.adapter if is_exported and run.spec.lora else None,
         step=outcome.step,
         best_step=best[1] if best else None,

@@ -103,7 +103,7 @@ def _not_shared(folder: Path, who: str) -> UsageError:
 def _try_export(run: Run) -> None:
     folder = run.folder
     parts = [
-        *[folder.model] * run.options.merge,
+        *[folder.model] * run.options.merges,
         *[folder.adapter] * bool(run.spec.lora),
         *[folder.base] * needs_own_base(run),
     ]
@@ -117,5 +117,5 @@ def _export_size(run: Run) -> int:
     folder, elements = run.folder, sum(shape.numel() for shape in run.spec.shapes.values())
     place = folder.model if folder.model.exists() else folder.root
     is_beside = place.stat().st_dev == folder.checkpoints.stat().st_dev
-    merged = DTYPES[run.options.export_dtype].itemsize * run.options.merge
+    merged = DTYPES[run.options.export_dtype].itemsize * run.options.merges
     return is_beside * elements * (merged + 2 * needs_own_base(run))

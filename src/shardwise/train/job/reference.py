@@ -144,4 +144,5 @@ def _path(run: Run, dataset: Dataset) -> Path:
     options = run.options
     key = [run.reference.fingerprint, dataset.fingerprint, dataset is run.dataset, options.dtype]
     key += [options.add_tokens, options.lora_alpha, None if run.reference.weights else options.seed]
+    key += [options.quantize] if options.quantize else []
     return run.folder.reference / hashlib.sha256(ascii(key).encode()).hexdigest()[:16]

@@ -3,7 +3,7 @@
 import functools
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.checkpoint import Adapter
@@ -13,6 +13,7 @@ from shardwise.model.experts import factor_names
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.inputs.source import Source
 from shardwise.train.options import TrainOptions
+from shardwise.train.quantized import parts
 from shardwise.train.spec import TrainSpec
 from shardwise.train.start.initial import initial_tensors
 
@@ -49,7 +50,10 @@ class Run:
             name: factor_names(name) for name in (*lora.targets, *self.spec.trained_token_weights)
         }
         transposed = tuple(name for name, its in lora.targets.items() if its.is_transposed)
-        return Adapter(None if weights is None else str(weights), lora.scale, factors, transposed)
+        encoded = {} if _has_stored_codes(self.spec, self.source) else self.spec.quantized
+        return Adapter(
+            None if weights is None else str(weights), lora.scale, factors, transposed, encoded
+        )
 
     @functools.cached_property
     def _initial(self) -> tuple[dict[str, LazyTensor], set[str]]:
@@ -95,7 +99,20 @@ def starting_tensors(spec: TrainSpec, source: Source) -> tuple[dict[str, LazyTen
     """With the names of those that the source's changes give."""
     tensors = initial_tensors(spec, source.weights)
     changed = source.changes.tensors(spec, tensors)
-    return tensors | changed, set(changed)
+    tensors |= changed
+    held = parts(spec.quantized, tensors, are_stored=_has_stored_codes(spec, source))
+    return tensors | held, set(changed)
+
+
+def as_stored(spec: TrainSpec, source: Source) -> TrainSpec:
+    """With what a quantized release holds in place of what its configuration says."""
+    if not (spec.options.holds_quantized and _has_stored_codes(spec, source)):
+        return spec
+    return spec.as_stored_in(starting_tensors(replace(spec, quantized={}), source)[0])
+
+
+def _has_stored_codes(spec: TrainSpec, source: Source) -> bool:
+    return bool(spec.options.stored_quantization and source.weights)
 
 
 def _hash(values: list[Any]) -> str:

@@ -115,7 +115,7 @@ def _checksum_base(run: Run, trainer: Trainer, stored: StoredTraining | None) ->
 
 
 def _is_finite(tensor: Any) -> bool:
-    return bool(torch.stack(tensor.aminmax()).isfinite().all())
+    return not tensor.is_floating_point() or bool(torch.stack(tensor.aminmax()).isfinite().all())
 
 
 def _moment_name(kind: str, parameter: str) -> str:
@@ -124,7 +124,8 @@ def _moment_name(kind: str, parameter: str) -> str:
 
 def _is_stored(run: Run, name: str) -> bool:
     """Whether the ranks write the parameter as they hold it, and read it back on a resume."""
-    return name not in run.spec.frozen or (run.adapter is not None and run.adapter.base is None)
+    is_frozen = name in run.spec.frozen or name in run.spec.quantized_parts
+    return not is_frozen or (run.adapter is not None and run.adapter.base is None)
 
 
 def _untrained(run: Run, trainer: Trainer) -> list[Piece]:
@@ -134,7 +135,9 @@ def _untrained(run: Run, trainer: Trainer) -> list[Piece]:
     """
     spec, adapter = run.spec, run.adapter
     factors = {name for pair in adapter.factors.values() for name in pair} if adapter else set()
-    held = factors | {name for name in spec.shapes if _is_stored(run, name)}
+    held = factors | {
+        name for name in (*spec.shapes, *spec.quantized_parts) if _is_stored(run, name)
+    }
     names = sorted((run.changed if adapter and adapter.base else run.initial.keys()) - held)
     names += [factor_names(name)[1] for name in spec.trained_token_weights]
     mine = names[trainer.rank :: trainer.mesh.size]

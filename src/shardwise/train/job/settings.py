@@ -6,7 +6,7 @@ from shardwise.errors import UsageError
 from shardwise.options import flag
 from shardwise.train.job.run import Run
 
-_FIXED = ("lora", "lora_targets", "lora_tokens", "optimizer", "add_tokens")
+_FIXED = ("lora", "lora_targets", "lora_tokens", "optimizer", "add_tokens", "quantize")
 # These are compared by a hash, which would tell the user nothing.
 _HASHED = {
     "model": "--model has other weights or another configuration",
@@ -20,7 +20,7 @@ _IMPLIED: dict[str, Any] = {
     "objective": "sft",
     "optimizer": "adamw",
     "add_tokens": [],
-    **dict.fromkeys(("own_objective", "reference", "freeze")),
+    **dict.fromkeys(("own_objective", "reference", "freeze", "quantize")),
 }
 
 

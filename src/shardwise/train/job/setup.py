@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import nn
 
+from shardwise import compat
 from shardwise.console import warn
 from shardwise.data import DataOptions
 from shardwise.data.chat.tokenizer import find_template
@@ -23,7 +24,7 @@ from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_dataset
 from shardwise.train.job.inputs.model import StartingModel, find_reference
 from shardwise.train.job.inputs.unlearned import unlearned_tokens
 from shardwise.train.job.launch import check_process_count, warm_up
-from shardwise.train.job.run import Run, starting_tensors
+from shardwise.train.job.run import Run, as_stored, starting_tensors
 from shardwise.train.job.saving import newest_state
 from shardwise.train.options import TrainOptions
 from shardwise.train.own_code import fingerprint
@@ -62,6 +63,7 @@ def prepare_run(
     model = StartingModel(dataclasses.replace(options, dtype=dtype))
     spec = model.narrowed(tried_spec(model.config, model.options, data_options.seq_len, world_size))
     _check_positions(spec)
+    _check_fsdp(spec)
     local_ranks = int(os.environ.get("LOCAL_WORLD_SIZE", 1)) if world_size else spec.dims.mesh.size
     _check_gpus(device_type, local_ranks)
     if local_ranks > 1 and not world_size:
@@ -96,14 +98,18 @@ def prepare_run(
     if model.changes.new_tokens and stay_frozen and not options.is_evaluation:
         warn(f"The added tokens' rows in {' and '.join(spec.token_modules)} are frozen.")
     spec = _with_defaults(spec, len(datasets.train))
-    assert spec.options.steps
     source = model.origin.source(make_assets(model, spec, template, stop_ids), model.changes)
+    spec, reference = as_stored(spec, source), find_reference(model, source)
+    assert spec.options.steps
+    # These refuse what does not fit.
     if model.changes != Changes():
-        starting_tensors(spec, source)  # It refuses what does not fit.
+        starting_tensors(spec, source)
+    if spec.quantized and reference:
+        starting_tensors(spec, reference)
     return Run(
         spec,
         source,
-        find_reference(model, source),
+        reference,
         datasets.train,
         datasets.validation,
         folder,
@@ -154,6 +160,16 @@ def _check_positions(spec: TrainSpec) -> None:
         raise UsageError(
             f"--seq-len {spec.seq_len} is past the {most} positions that this model has learned "
             f"embeddings for. Use --seq-len {most} or less."
+        )
+
+
+def _check_fsdp(spec: TrainSpec) -> None:
+    dims = spec.dims
+    has_replicas = dims.dp > 1 or (spec.experts and dims.tp > dims.ep * dims.etp)
+    if spec.quantized and has_replicas and not compat.FSDP_TAKES_INTEGERS:
+        raise UsageError(
+            f"FSDP2 cannot shard quantized weights in torch {torch.__version__}. Install torch "
+            "2.12 or later, or use --tp or --pp in place of --dp."
         )
 
 

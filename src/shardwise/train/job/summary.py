@@ -96,6 +96,7 @@ def _notes(spec: TrainSpec) -> Iterator[str]:
     unused = set(spec.survey.unused)
     if idle := sum(size for name, size in sizes.items() if structure.key(name) in unused):
         yield f"{idle:,} parameters get no gradient from text, and stay as they are."
+    yield from _on_quantization(spec)
     if spec.dims.tp > 1:
         whole = (n for n in sizes if n not in spec.table and not within(n, spec.experts))
         share = sum(map(sizes.__getitem__, whole)) / sum(sizes.values())
@@ -105,6 +106,17 @@ def _notes(spec: TrainSpec) -> Iterator[str]:
         yield f"{own[0]} is outside transformers' experts registry, so its own, slower code runs."
     if spec.router_loss and (own or (spec.routed_layers and not spec.survey.routers)):
         yield "The routers give no logits that Shardwise can read, so there is no balance loss."
+
+
+def _on_quantization(spec: TrainSpec) -> Iterator[str]:
+    options, sizes = spec.options, {name: shape.numel() for name, shape in spec.shapes.items()}
+    if options.holds_quantized:
+        share = sum(map(sizes.__getitem__, spec.quantized)) / sum(sizes.values())
+        stored = options.stored_quantization
+        name = stored.encoding.name if stored else options.quantize
+        yield f"{share:.0%} of the parameters are held in {name}, and decoded as they are used."
+    elif options.stored_quantization:
+        yield "The quantized weights are decoded to train. With --lora they would stay as they are."
 
 
 def _what_trains(spec: TrainSpec) -> str:

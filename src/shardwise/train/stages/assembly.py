@@ -8,6 +8,7 @@ from torch import nn
 
 from shardwise.layout import Placement
 from shardwise.model import initialization
+from shardwise.model.quantized import named_weights, part_placements
 from shardwise.model.structure import kept_in_fp32, within
 from shardwise.parallel.mixed_precision import ComputeCopies
 from shardwise.parallel.parallelize import distribute
@@ -78,12 +79,13 @@ def stage_shards(stage: Stage, rank: int) -> list[LocalShard]:
 
 
 def _placements(stage: Stage) -> dict[str, Placement]:
-    spec, placements = stage.spec, {}
-    for name, parameter in stage.named_parameters(remove_duplicate=False):
+    spec, placements = stage.spec, dict[str, Placement]()
+    for name, weight in named_weights(stage):
         if name in spec.table:
-            placements[name] = spec.table[name]
+            split, held = spec.table[name], spec.quantized.get(name)
+            placements |= part_placements(name, weight.ndim, held, split) if held else {name: split}
             if spec.lora and name in spec.lora.targets:
-                placements |= spec.lora.factor_placements(name, parameter.ndim, spec.table[name])
+                placements |= spec.lora.factor_placements(name, weight.ndim, split)
     return placements
 
 

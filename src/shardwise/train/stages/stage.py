@@ -16,13 +16,14 @@ from shardwise.model import documents
 from shardwise.model.attention import register_packed_attention
 from shardwise.model.experts import experts_forward
 from shardwise.model.fusion import fuse
+from shardwise.model.quantized import hold_quantized
 from shardwise.parallel.pipeline_parallel import StageEnd, cut_stage, remove_tensors
 from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
 from shardwise.tensor.api import from_local
 from shardwise.tensor.sharded import ShardedTensor
 from shardwise.train.embedding import Embedding
-from shardwise.train.linear import Linear, with_faster_linear
+from shardwise.train.linear import Linear, quantized_forward, with_faster_linear
 from shardwise.train.lora import add_lora
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.head import Head
@@ -74,6 +75,7 @@ class Stage(nn.Module):
         for name, parameter in self.named_parameters():
             if spec.aliases.get(name, name) in spec.frozen:
                 parameter.requires_grad_(False)
+        self._hold_quantized()
         if spec.lora:
             add_lora(self, spec.lora, spec.experts)
         if spec.lora and spec.trained_token_weights:
@@ -136,6 +138,14 @@ class Stage(nn.Module):
             experts = self.get_submodule(path)
             experts.forward = functools.partial(experts_forward, experts)
             self._watch_router(path)
+
+    def _hold_quantized(self) -> None:
+        for name in [name for name, _ in self.named_parameters() if name in self.spec.quantized]:
+            path, _, attribute = name.rpartition(".")
+            module = self.get_submodule(path)
+            hold_quantized(module, attribute, self.spec.quantized[name], self.device)
+            if path not in self.experts:
+                module.forward = functools.partial(quantized_forward, module)
 
     def _watch_router(self, experts: str) -> None:
         spec, router = self.spec, self.spec.router(experts)

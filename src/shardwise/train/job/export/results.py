@@ -63,7 +63,7 @@ def _is_own_config(path: Path, folder: RunFolder) -> bool:
 def is_exported(run: Run, step: int) -> bool:
     """Whether the export is there and whole. Small files may have been edited on purpose."""
     folder, own = run.folder, OwnFiles(run.folder.root)
-    parts = [*[folder.model] * run.options.merge, folder.adapter, folder.base]
+    parts = [*[folder.model] * run.options.merges, folder.adapter, folder.base]
     files = [path for part in parts for path in own.under(part)]
     needed = [folder.adapter / name for name in ADAPTER_FILES] if run.spec.lora else []
     if not folder.has_finished(_record(run, step)) or not all(map(Path.exists, [*files, *needed])):
@@ -75,7 +75,7 @@ def is_exported(run: Run, step: int) -> bool:
     if needs_own_base(run) and json.dumps(str(folder.base)) not in needed[1].read_text():
         return False
     try:
-        if run.options.merge:
+        if run.options.merges:
             open_model(folder.model)
     except UsageError:
         return False
@@ -101,7 +101,7 @@ def export(run: Run, step: int, steps_done: int) -> None:
     checkpoint, places = folder.checkpoint(step), []
     with writing("the model", folder.root):
         folder.mark_finished(None)
-        if run.options.merge:
+        if run.options.merges:
             with own.replacing(folder.model) as staged, byte_progress("Exporting") as progress:
                 report = convert_checkpoint(
                     checkpoint, staged, to="hf", dtype=DTYPES[dtype], progress=progress
@@ -109,7 +109,7 @@ def export(run: Run, step: int, steps_done: int) -> None:
             _warn_of_rounding(report, dtype)
             places.append(f"model is in {folder.model}")
         elif folder.model.exists():
-            warn(f"{folder.model} is of an earlier export, and --no-merge leaves it as it is.")
+            warn(f"{folder.model} is of an earlier export, and without --merge stays as it is.")
         if run.spec.lora:
             _export_adapter(run, own, checkpoint)
             places.append(f"adapter {'in' if places else 'is in'} {folder.adapter}")
@@ -153,7 +153,7 @@ def _export_adapter(run: Run, own: OwnFiles, last: Path) -> None:
 
 def _record(run: Run, step: int) -> dict[str, Any]:
     record = {"step": step, "export_dtype": run.options.export_dtype}
-    return record if run.options.merge else record | {"merged": False}
+    return record if run.options.merges else record | {"merged": False}
 
 
 def _warn_of_rounding(report: Conversion, dtype: str) -> None:

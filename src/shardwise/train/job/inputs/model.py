@@ -10,14 +10,15 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint import sources
 from shardwise.checkpoint.hf.folder import CONFIG, recognizes
+from shardwise.checkpoint.hf.quantization import Quantization, declared
 from shardwise.data import load_tokenizer
 from shardwise.errors import UsageError
-from shardwise.model.configs import build_model, setting
+from shardwise.model.configs import build_model, make_config, setting
 from shardwise.model.structure import Structure, aliases, within
 from shardwise.options import flag
 from shardwise.paths import expanded
 from shardwise.train.freezing import named_by
-from shardwise.train.job.inputs.source import TOKENIZER_FILES, Origin, Source, load_config
+from shardwise.train.job.inputs.source import TOKENIZER_FILES, Origin, Source, load_settings
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import TrainSpec
 from shardwise.train.start.adapter import ADAPTER_CONFIG, PeftAdapter, read_settings
@@ -43,7 +44,9 @@ class StartingModel:
         elif options.base:
             raise UsageError(f"--base names an adapter's base model, but {name} is no adapter.")
         try:
-            self.stored_config = load_config(name)
+            values = load_settings(name)
+            quantization = declared(values, str(name))
+            self.stored_config = make_config(values, str(name))
         except UsageError as error:
             if not folder:
                 raise
@@ -60,6 +63,8 @@ class StartingModel:
         self.changes = Changes(adapter)
         config = self.changes.config(self.stored_config)
         self.options = _with_adapter(options, adapter, config) if adapter else _checked(options)
+        if quantization:
+            self.options = _of_quantized(self.options, quantization, name)
         if options.add_tokens:
             new = add_tokens(self.tokenizer, options.add_tokens, setting(config, ["vocab_size"]))
             self.changes = Changes(adapter, new)
@@ -142,12 +147,23 @@ def _with_adapter(
     )
 
 
+def _of_quantized(options: TrainOptions, stored: Quantization, name: str) -> TrainOptions:
+    if options.quantize not in (None, stored.encoding.name):
+        raise UsageError(
+            f"{name} is quantized already, in {stored.encoding.name}, and is not encoded again. "
+            "Leave out --quantize."
+        )
+    return dataclasses.replace(options, quantize=None, stored_quantization=stored)
+
+
 def _checked(options: TrainOptions) -> TrainOptions:
     is_of_lora = options.lora_alpha is not None or options.lora_targets or not options.lora_tokens
     if not options.lora and is_of_lora:
         raise UsageError(
             "--lora-alpha, --lora-targets and --no-lora-tokens need a rank. Add --lora RANK."
         )
-    if not (options.lora or options.merge):
+    if options.quantize and not (options.lora or options.is_evaluation):
+        raise UsageError("--quantize holds weights frozen, so it needs --lora RANK.")
+    if not (options.lora or options.merges):
         raise UsageError("--no-merge exports only an adapter, so it needs --lora RANK.")
     return options

@@ -21,7 +21,6 @@ from shardwise.data import byte_tokenizer, load_tokenizer
 from shardwise.data.read.files import type_by_name
 from shardwise.errors import UsageError
 from shardwise.layout import Part
-from shardwise.model.configs import make_config
 from shardwise.model.structure import aliases
 from shardwise.paths import expanded
 from shardwise.train.job.folder import RunFolder
@@ -29,7 +28,7 @@ from shardwise.train.job.metrics import are_own_metrics
 from shardwise.train.start.changes import Changes
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+    from transformers import PreTrainedTokenizerBase
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 # A folder with any of these was meant to hold weights, so a fault in them must not mean "fresh".
@@ -123,15 +122,15 @@ class Origin:
                 )
 
 
-def load_config(model: str | None) -> "PreTrainedConfig":
-    """Of a hub name, only config.json is fetched."""
+def load_settings(model: str | None) -> dict[str, Any]:
+    """The contents of config.json. Of a hub name, nothing else is fetched."""
     if not model:
         raise UsageError("--model is missing. Give a hub name, a checkpoint or a config.json.")
     path = sources.locate(model, only=[CONFIG], bare_names=True)
     file = path / CONFIG if path.is_dir() and not sources.has_other_settings(path) else path
     if file.is_file() and file.suffix.lower() == ".json":
-        return make_config(read_json(Extent.of(file)), model)
-    return make_config(open_model(path).config, model)
+        return read_json(Extent.of(file))
+    return open_model(path).config
 
 
 def _config_alone(path: Path, out: Path | None) -> Path | None:
