@@ -140,7 +140,7 @@ def test_fp32_uses_tensor_cores_only_when_torch_allows_tf32():
 @pytest.mark.parametrize("target", [80, 86, 89, 90], ids="sm_{}".format)
 def test_every_encoding_is_held_to_the_same(target):
     decoding = [kernel for kernel in compiled(target, QUANTIZED) if kernel["code_bits"]]
-    test_nothing_spills(decoding)
+    test_nothing_spills(decoding + compiled(target, ["gmm-nf4-fp32", "gmm-fp8-tf32"]))
     test_memory_is_moved_in_vectors(decoding)
     test_matmuls_use_tensor_cores(decoding, target)
     test_as_many_programs_fit_as_the_table_says(decoding, target)

@@ -97,12 +97,17 @@ def test_the_ups_may_start_inside_a_block_or_a_byte(name, width):
 
 
 @pytest.mark.parametrize("card", ["HOPPER", pytest.param("A100", marks=pytest.mark.exhaustive)])
-@pytest.mark.parametrize("name", ["mxfp4", "fp8"])
-def test_gmm_across_the_edges_of_real_tiles(monkeypatch, card, name):
-    TRITON.gmm(torch.ones(1, 1).half(), torch.ones(1, 1, 1).half(), torch.tensor([1]))  # first use
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    [("mxfp4", torch.float16), pytest.param("nf4", torch.float32, marks=pytest.mark.exhaustive)],
+    ids=str,
+)
+def test_gmm_across_the_edges_of_real_tiles(monkeypatch, card, name, dtype):
+    ones = torch.ones(1, 1, dtype=dtype)
+    TRITON.gmm(ones, ones[None], torch.tensor([1]))  # first use, with small tiles
     if DEVICE == "cpu":
         monkeypatch.setattr(cards, "describe", lambda _: (getattr(cards, card), 1))
-    check_gmm(TRITON, any_codes(name, (2, 144, 144), torch.float16), [129, 3], torch.float16)
+    check_gmm(TRITON, any_codes(name, (2, 144, 144), dtype), [129, 3], dtype)
 
 
 @pytest.mark.exhaustive

@@ -87,9 +87,11 @@ def test_gmm_and_its_gradient_are_those_of_the_decoded_weights(backend, name):
 @pytest.mark.parametrize("dtype", DTYPES[:2])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_product_with_the_identity_is_the_decoded_weight_bit_for_bit(backend, name, dtype):
-    weight, eye = any_codes(name, (1, 130, 130), dtype), torch.eye(130, dtype=dtype)
-    for transpose in (False, True):
-        found = backend.gmm(eye, weight, torch.tensor([130]), transpose_rhs=transpose)
+    is_interpreted = backend.name == "triton" and not backend.large
+    weight = any_codes(name, (1, 35 if is_interpreted else 130, 130), dtype)
+    for transpose, size in zip((False, True), weight.shape[1:], strict=True):
+        eye = torch.eye(size, dtype=dtype)
+        found = backend.gmm(eye, weight, torch.tensor([size]), transpose_rhs=transpose)
         assert torch.equal(found, (weight.mT if transpose else weight).dequantize()[0])
 
 

@@ -66,6 +66,8 @@ class Card(NamedTuple):
     tf32: Tiles = Tiles(128, 128, 32, warps=8, stages=3, resident=1)
     small: Tiles = Tiles(64, 64, 32, warps=4, stages=2, resident=2)
     """For full fp32, and for operands that must be loaded one element at a time."""
+    quantized_fp32: Tiles = Tiles(64, 64, 16, warps=4, stages=2, resident=2)
+    """`small` would spill."""
     attention: dict[int, AttentionTiles] = _MODEST_ATTENTION
     """For 16-bit operands."""
 
@@ -100,7 +102,8 @@ OTHER = Card(
 )
 # Small, so that small inputs cross tile edges and each program takes several tiles.
 _TINY = Tiles(64, 64, 32, warps=4, stages=1, resident=1, tma=True)
-INTERPRETER = Card(_TINY, _TINY, _TINY, _TINY, _TINY, _TINY, _TINY._replace(tma=False))
+_TINY_PLAIN = _TINY._replace(tma=False)
+INTERPRETER = Card(_TINY, _TINY, _TINY, _TINY, _TINY, _TINY, _TINY_PLAIN, _TINY_PLAIN)
 
 BY_CAPABILITY = {(8, 0): A100, (9, 0): HOPPER}
 
@@ -125,7 +128,9 @@ def tiles_for(
     card, _ = describe(device)
     if aligned and dtype != torch.float32:
         return getattr(card, f"quantized_{role}" if is_quantized else role)
-    return card.tf32 if aligned and precision(dtype) == "tf32" else card.small
+    if aligned and precision(dtype) == "tf32":
+        return card.tf32
+    return card.quantized_fp32 if is_quantized and dtype == torch.float32 else card.small
 
 
 def fitted(tiles: Tiles, *, height: int = _ANY, width: int = _ANY) -> Tiles:
