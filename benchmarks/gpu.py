@@ -1,5 +1,6 @@
 """The Triton kernels beside their peers on a GPU: bf16, forward plus backward, uneven routing."""
 
+import itertools
 from functools import partial
 
 import torch
@@ -11,6 +12,7 @@ import shardwise as sw
 from benchmarks import harness
 from benchmarks.gmm import both_passes, uneven_sizes
 from benchmarks.gpu_report import DEVICE, report
+from shardwise.ops.quantized import ENCODINGS
 
 # Tokens, hidden size, expert width, experts, top k; and the target on an H100.
 EXPERTS = {
@@ -19,6 +21,8 @@ EXPERTS = {
 }
 # Groups, rows, k, n.
 GMM = [(128, 65536, 2048, 1536), (64, 131072, 4096, 2048), (8, 16384, 4096, 14336)]
+# Groups, rows, k, n: 16 rows a group, and a training size.
+QUANTIZED = [(128, 2048, 2048, 1536), (128, 65536, 2048, 1536)]
 # The scores' shape, and whether causal. The last is too long for one pass.
 SOFTMAX = [
     ((8, 32, 1024, 1024), False),
@@ -120,6 +124,33 @@ def gmm_row(shape, options):
     }
 
 
+def quantized_rows(shape, name, options):
+    """The forward product, then the input's gradient. Frozen weights have no gradient."""
+    groups, m, k, n = shape
+    sizes = uneven_sizes(groups, m).to(DEVICE)
+    ends, held = sizes.cumsum(0).int(), sw.quantize(normal(groups, n, k), name)
+    plain = held.dequantize()
+
+    def row(product, lhs, held, plain):
+        contenders = {
+            "ours": lambda: [sw.gmm(lhs, held, sizes, backend="triton")],
+            "decode first": lambda: [F.grouped_mm(lhs, held.dequantize(), offs=ends)],
+            "bf16 weights": lambda: [sw.gmm(lhs, plain, sizes, backend="triton")],
+        }
+        assert_agree(contenders["ours"], contenders["decode first"])
+        seconds = time_in_turns(contenders, options)
+        return {
+            "groups, m, k, n": str(shape),
+            "product": f"{name} {product}",
+            **rates(2 * m * k * n / 1e12, seconds),
+            "vs decode first": harness.speedup(seconds["ours"], seconds["decode first"]),
+            "vs bf16 weights": harness.speedup(seconds["ours"], seconds["bf16 weights"]),
+        }
+
+    yield row("forward", normal(m, k).detach(), held.mT, plain.mT)
+    yield row("input gradient", normal(m, n).detach(), held, plain)
+
+
 def attention_row(shape, options):
     """SDPA takes the documents as a batch, which it can only because they are of one length."""
     documents, length, heads, kv_heads, size = shape
@@ -184,12 +215,16 @@ def main():
     if not (options.tiny or DEVICE == "cuda"):
         parser.error("there is no CUDA device. Pass --tiny to rehearse on the CPU.")
     experts, gmm, softmax, attention = TINY if options.tiny else (EXPERTS, GMM, SOFTMAX, ATTENTION)
+    quantized = itertools.product(*((gmm, ["nf4"]) if options.tiny else (QUANTIZED, ENCODINGS)))
     torch.manual_seed(0)
     tables = {
         "experts, TFLOP/s": (experts_row(*case, options) for case in experts.items()),
         "gmm, TFLOP/s": (gmm_row(shape, options) for shape in gmm),
         "attention, TFLOP/s": (attention_row(shape, options) for shape in attention),
         "softmax, GB/s of a whole matrix": (softmax_row(*case, options) for case in softmax),
+        "quantized gmm, TFLOP/s": (
+            row for case in quantized for row in quantized_rows(*case, options)
+        ),
     }
     report(tables, options)
 

@@ -30,6 +30,8 @@ CHECKS = {
     "kernels": {
         "experts": DTYPES,
         "gmm": DTYPES,
+        "quantized_gmm": ("bfloat16",),
+        "quantized_experts": ("bfloat16",),
         "softmax": DTYPES,
         "attention": DTYPES,
         "fused": DTYPES,
@@ -60,7 +62,7 @@ class Session:
             "OMP_NUM_THREADS": "1",
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTHONWARNINGS": "error:Shardwise is using its slow reference kernels on cuda,"
-            "error:Shardwise is using torch's slower kernels",
+            "error:Shardwise is using torch's slower kernels,error:Shardwise is decoding",
             **({"CUDA_VISIBLE_DEVICES": ""} if self.rehearse else {}),
         }
 
@@ -115,7 +117,7 @@ class Session:
             raise Skipped(f"this Python lacks {' and '.join(missing)}")
         pytest = ["-m", "pytest", "-q", "-p", "no:cacheprovider"]
         chosen = "triton and window_is_inclusive" if self.rehearse else "triton"
-        folders = [f"tests/ops/{op}" for op in SUITES]
+        folders = [f"tests/ops/{op}" for op in SUITES] + ["tests/ops/test_triton_decode.py"]
         if self.rehearse:
             folders = ["tests/ops/softmax/test_cases.py"]
         listing = self.python(name, *pytest, "--collect-only", "-k", chosen, *folders)

@@ -8,6 +8,7 @@ is captured and no host read can be seen.
 
 import argparse
 import contextlib
+import itertools
 from dataclasses import dataclass
 from functools import partial
 
@@ -17,6 +18,7 @@ import shardwise as sw
 from shardwise.ops import backends
 from shardwise.ops.experts import lora_experts
 from shardwise.ops.fused import reference as fused_reference
+from shardwise.ops.quantized import ENCODINGS
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,37 @@ def experts(setting):
     assert_right_and_repeats(plain, layer, setting)
     assert_right_and_repeats(partial(plain, activation="gelu_tanh"), transposed, setting)
     assert_right_and_repeats(adapted, layer + [matrices(*shape) for shape in shapes], setting)
+
+
+def quantized_gmm(setting):
+    """Large products whose weights the kernels decode. The reference decodes them with torch."""
+    shapes = [(3, 5, 7)] if setting.tiny else [(20000, 1024, 768), (3000, 1040, 784)]
+    for name, (m, k, n) in itertools.product(["mxfp4"] if setting.tiny else ENCODINGS, shapes):
+        sizes = setting.uneven_ids(m, 1, 12).flatten().bincount(minlength=13)[:12]
+        weight = sw.quantize(setting.normal(10, n, k), name)
+        op = partial(sw.gmm, rhs=weight, group_sizes=sizes, transpose_rhs=True, group_offset=1)
+        assert_right_and_repeats(op, [setting.normal(m, k)], setting)
+
+
+def quantized_experts(setting):
+    tokens, hidden, width, count = (2, 8, 4, 3) if setting.tiny else (6000, 512, 384, 9)
+    ids = setting.uneven_ids(tokens, 2, count)
+
+    def matrices(outputs, terms):
+        return setting.normal(count, outputs, terms, std=terms**-0.5)
+
+    held = (
+        sw.quantize(matrices(2 * width, hidden), "nf4"),
+        sw.quantize(matrices(hidden, width), "nf4"),
+    )
+
+    def adapted(x, weights, a, b, c, d, backend):
+        adapters = {"gate_up_lora": (a, b), "down_lora": (c, d), "scale": 0.5}
+        return lora_experts(x, ids, weights, *held, **adapters, backend=backend)
+
+    shapes = [(8, hidden), (2 * width, 8), (8, width), (hidden, 8)]
+    inputs = [setting.normal(tokens, hidden), setting.normal(tokens, 2)]
+    assert_right_and_repeats(adapted, inputs + [matrices(*shape) for shape in shapes], setting)
 
 
 def softmax(setting):
@@ -289,8 +322,16 @@ def host_reads_raise():
         torch.cuda.set_sync_debug_mode("default")
 
 
+def quantized_step(setting):
+    x, sizes = setting.normal(3, 7), torch.tensor([3], device=setting.device)
+    weight = sw.quantize(setting.normal(1, 7, 7), "mxfp4")
+    op = partial(sw.gmm, rhs=weight, group_sizes=sizes, backend="triton")
+    return partial(differentiate, op, [x], x.detach())
+
+
 def host_reads(setting):
-    for step in (Layer(setting).step, composed_step(setting), micro_batch_step(setting)):
+    others = (composed_step(setting), quantized_step(setting), micro_batch_step(setting))
+    for step in (Layer(setting).step, *others):
         with contextlib.nullcontext() if setting.tiny else host_reads_raise():
             step()
 
@@ -329,6 +370,7 @@ CHECKS = {
     check.__name__: check
     for check in (
         *(first_use, gmm, tf32, experts, softmax, attention, fused, torch_backend),
+        *(quantized_gmm, quantized_experts),
         *(host_reads, cuda_graph, torch_compile),
     )
 }

@@ -30,7 +30,7 @@ def test_the_rehearsal_passes_every_stage(tmp_path):
     passed = " ".join(line for line in process.stdout.splitlines() if line.startswith("ok"))
     for step in (*checks.CHECKS, "op suites", "training", "benchmarks", "steps"):
         assert step in passed
-    assert len(json.loads((tmp_path / "gpu.json").read_text())["tables"]) == 4
+    assert len(json.loads((tmp_path / "gpu.json").read_text())["tables"]) == 5
 
 
 @needs_triton
