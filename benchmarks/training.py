@@ -13,13 +13,14 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks import harness
 from shardwise.checkpoint import open_model
 from shardwise.data import Batch, Dataset
 from shardwise.train.job.launch import launch
 from shardwise.train.options import TrainOptions
+from shardwise.train.quantized import parts
 from shardwise.train.start.initial import fill_parameters, initial_tensors
 from shardwise.train.throughput import peak_memory
 from shardwise.train.trainer import Trainer
@@ -35,6 +36,7 @@ class Work(NamedTuple):
     model: str
     dtype: str
     lora: int = 0
+    quantize: str | None = None
 
 
 WORKS = {
@@ -70,11 +72,12 @@ def serve(step, pipe):
 
 def ours(work, pipe):
     config = AutoConfig.from_pretrained(work.model)
-    options = TrainOptions(lora=work.lora, dtype=work.dtype, batch=1, steps=99, warmup=0, lr=2e-4)
+    options = TrainOptions(**work._asdict(), batch=1, steps=99, warmup=0, lr=2e-4)
 
     def on_one_rank():
         trainer = Trainer(tried_spec(config, options, TOKENS), 0, CPU)
         weights = initial_tensors(trainer.spec, open_model(work.model).path)
+        weights |= parts(trainer.spec.quantized, weights, are_stored=False)
         fill_parameters(trainer.local_shards, weights)
         serve(partial(trainer.train_step, OneRow(TOKENS, config.vocab_size)), pipe)
 
@@ -84,19 +87,26 @@ def ours(work, pipe):
 def with_peft(model, rank):
     from peft import LoraConfig, get_peft_model
 
-    lora = LoraConfig(
-        r=rank,
-        lora_alpha=2 * rank,
-        target_modules=["q_proj", "k_proj", "v_proj", "o_proj"],
-        target_parameters=["experts.gate_up_proj", "experts.down_proj"],
-    )
+    targets = {"target_modules": "all-linear"}
+    if hasattr(model.config, "num_local_experts"):
+        targets = {
+            "target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"],
+            "target_parameters": ["experts.gate_up_proj", "experts.down_proj"],
+        }
+    lora = LoraConfig(r=rank, lora_alpha=2 * rank, **targets)
     return get_peft_model(model, lora)
 
 
 def peer(work, pipe):
     """In bf16 it keeps no fp32 weights or moments, where Shardwise keeps both."""
-    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=DTYPES[work.dtype])
-    model = with_peft(model, work.lora) if work.lora else model
+    dtype, options = DTYPES[work.dtype], {}
+    if work.quantize:
+        settings = {"bnb_4bit_quant_type": work.quantize, "bnb_4bit_compute_dtype": dtype}
+        config = BitsAndBytesConfig(load_in_4bit=True, **settings)
+        options = {"quantization_config": config, "device_map": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(work.model, dtype=dtype, **options)
+    # Out of training mode, bitsandbytes repacks its weights for a kernel that has no gradient.
+    model = with_peft(model.train(bool(work.quantize)), work.lora) if work.lora else model
     gc.collect()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     optimizer = torch.optim.AdamW(trained, lr=2e-4, fused=True)

@@ -57,7 +57,10 @@ def new_trainer(spec, kept):
     for index, held in enumerate(trainer.local_shards):
         # Replicas must agree, or ranks would route differently.
         torch.manual_seed(index)
-        held.local.normal_(held.local.ndim == 1, 0.05)
+        if held.local.is_floating_point():
+            held.local.normal_(held.local.ndim == 1, 0.05)
+        else:
+            held.local.zero_()
     rows, vocabulary = spec.options.batch, spec.sizes.vocabulary
     return trainer, FullRows(rows, spec.seq_len, vocabulary, packed=True)
 

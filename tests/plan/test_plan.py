@@ -135,6 +135,20 @@ def test_if_none_fits_each_remedy_does(dense):
         plan(dense, f"{flags} {change} --top 1")
 
 
+def test_quantized_weights_are_counted_and_offered(tmp_path):
+    sizes = {"hidden_size": 768, "intermediate_size": 4096, "num_hidden_layers": 8}
+    (config := tiny_config("llama", **sizes)).save_pretrained(tmp_path)
+    flags = "--devices 1 --seq-len 16 --batch 1 --lora 2 --memory 100MB --json"
+    remedies = plan(str(tmp_path), flags, status=1)["remedies"]
+    assert "--quantize nf4" in [each["change"] for each in remedies]
+    config.quantization_config = {"quant_method": "fp8", "modules_to_not_convert": ["self_attn"]}
+    config.save_pretrained(tmp_path)
+    (best, *_) = plan(str(tmp_path), flags.replace("100MB", "1GB"))["layouts"]
+    mlp, attention = 8 * 3 * 768 * 4096, 8 * 3 * 768 * 768
+    expected = mlp * 8.25 / 8 + attention * 2
+    assert best["memory"]["balanced"]["weights"] == pytest.approx(expected, rel=0.03)
+
+
 def test_explain_shows_a_layers_ops_placements_and_collectives(tmp_path):
     tiny_config("mixtral", num_local_experts=4, **SIZES).save_pretrained(tmp_path)
     flags = "--devices 4 --dp 2 --tp 2 --ep 4 --no-sequence-parallel --seq-len 32 --micro-batch 1"

@@ -421,6 +421,22 @@ def _kernels():
         real(3, 6, 4),
         real(3, 4, 3),
     )
+    values = torch.arange(-9.0, 9).cos()
+    up, down = (sw.quantize(values.view(3, n, -1).repeat(1, 1, 2), "mxfp4") for n in (6, 2))
+    yield "quantized gmm", lambda x, rows: sw.gmm(x, down.mT, rows), real(7, 6), sizes
+    yield (
+        "quantized experts",
+        lambda x, ids, weights, w: sw.experts(x, ids, weights, up, w),
+        *(real(5, 2), ints(4, 5, 2, low=-1), real(5, 2), real(3, 2, 3)),
+    )
+    for name, inputs in (("quantized linear", 96), ("quantized linear, padded", 70)):
+        yield (
+            name,
+            lambda x, codes, scales: dense.quantized_linear(x, codes, scales, up.encoding),
+            real(5, inputs),
+            lambda g: torch.randint(1, 256, (3, 3, 16), generator=g).byte(),
+            lambda g: torch.randint(124, 127, (3, 3), generator=g).byte(),
+        )
     yield (
         "attention",
         lambda q, k, v, s: sw.attention(q, k, v, [3, 0, 2], window=2, sink=s, softcap=2.0),

@@ -70,7 +70,7 @@ def test_a_run_inside_a_folder_of_a_config_alone_is_not_its_weights(shop, tmp_pa
 @pytest.mark.parametrize(
     ("config", "options", "message"),
     [
-        ({"quantization_config": {"bits": 4}}, {}, "quantized"),
+        ({"quantization_config": {"quant_method": "gptq"}}, {}, "quantized with gptq"),
         ({"vocab_size": 200}, {}, "vocab_size is 200"),
         ({}, {"device": "cuda", "dp": 64}, "needs 64 GPUs"),
         ({}, {"text_column": "body"}, "no column 'body'"),

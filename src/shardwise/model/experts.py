@@ -167,12 +167,12 @@ def _project(module: Any, name: str, rows: Tensor, sizes: Tensor) -> Tensor:
     if factors := _factors(module, name):
         a, b = (factor.to(rows.dtype) for factor in factors)
         low_rank = gmm(rows, a, sizes, transpose_rhs=True) * module.lora_scale
-        out = out + gmm(low_rank, b, sizes, transpose_rhs=True)
+        out += gmm(low_rank, b, sizes, transpose_rhs=True)
     if not module.has_bias:
         return out
     # As a product with ones, so that its gradient is summed in fp32 and in a fixed order.
     bias = getattr(module, f"{name}_bias")
-    return out + gmm(bias.new_ones(rows.shape[0], 1), bias.unsqueeze(1), sizes)
+    return out.add_(gmm(bias.new_ones(rows.shape[0], 1), bias.unsqueeze(1), sizes))
 
 
 def _activate(module: Any, projected: Tensor) -> Tensor:

@@ -16,9 +16,13 @@ def check_tensor(name: str, value: object, dims: str, dtypes: tuple[torch.dtype,
     """`dims` names the dimensions, as in "m, k"."""
     if not isinstance(value, Tensor):
         raise UsageError(f"{name} is a {type(value).__name__}: pass a tensor of shape [{dims}].")
-    if value.ndim != (dims.count(",") + 1 if dims else 0):
-        raise UsageError(f"{name} has shape {list(value.shape)}, but must have shape [{dims}].")
+    check_ndim(name, value.shape, dims)
     check_dtype(name, value.dtype, dtypes)
+
+
+def check_ndim(name: str, shape: torch.Size, dims: str) -> None:
+    if len(shape) != (dims.count(",") + 1 if dims else 0):
+        raise UsageError(f"{name} has shape {list(shape)}, but must have shape [{dims}].")
 
 
 def check_dtype(name: str, dtype: torch.dtype, dtypes: tuple[torch.dtype, ...]) -> None:

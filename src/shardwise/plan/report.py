@@ -47,6 +47,7 @@ def _routings(plan: Json) -> list[str]:
 
 def _heading(plan: Json) -> Iterator[str]:
     machine, lora = plan["machine"], f", LoRA of rank {plan['lora']}" * bool(plan["lora"])
+    lora += f" on {plan['quantized']}" * bool(plan["quantized"])
     yield f"{plan['model']}: {plan['parameters']:,} parameters, {plan['dtype']}{lora}"
     yield (
         f"{machine['devices']:,} x {size(machine['memory'])}, of which "

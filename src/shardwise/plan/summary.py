@@ -32,6 +32,7 @@ def make_plan(
         "pairs": alone.pairs,
         "dtype": request.options.dtype_name,
         "lora": request.options.lora,
+        "quantized": (encoding := alone.options.held_encoding) and encoding.name,
         "machine": dataclasses.asdict(machine)
         | {
             "memory": machine.memory_bytes,

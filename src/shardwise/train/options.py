@@ -11,6 +11,7 @@ import torch
 
 from shardwise.checkpoint.hf.quantization import Quantization
 from shardwise.errors import UsageError, did_you_mean
+from shardwise.ops.quantized import ENCODINGS, Encoding
 from shardwise.options import MOST_RANKS, check_ranges, flags_of, option
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
@@ -219,15 +220,17 @@ class TrainOptions:
         return self.objective == "sft" and self.own_objective is None
 
     @property
-    def holds_quantized(self) -> bool:
-        """Without LoRA, a quantized model trains from its decoded weights."""
-        is_frozen = self.lora or self.is_evaluation
-        return bool(is_frozen and (self.quantize or self.stored_quantization))
+    def held_encoding(self) -> Encoding | None:
+        """Of the frozen matrices. Without LoRA, a quantized model trains from decoded weights."""
+        if not (self.lora or self.is_evaluation):
+            return None
+        stored = self.stored_quantization
+        return stored.encoding if stored else ENCODINGS.get(self.quantize or "")
 
     @property
     def merges(self) -> bool:
         """Whether the export has a whole model."""
-        return not self.holds_quantized if self.merge is None else self.merge
+        return not self.held_encoding if self.merge is None else self.merge
 
     @property
     def trackers(self) -> list[str]:

@@ -12,7 +12,6 @@ from shardwise.layout import Placement, Segment, Shard
 from shardwise.model.quantized import Quantized, part_names
 from shardwise.model.structure import Structure, kept_in_fp32, within
 from shardwise.model.survey import Survey
-from shardwise.ops.quantized import ENCODINGS
 from shardwise.rules import cuts
 from shardwise.train.lora import Projection, projections
 from shardwise.train.options import TrainOptions
@@ -34,8 +33,8 @@ def planned(
     options: TrainOptions, model: Any, frozen: Mapping[str, Projection]
 ) -> dict[str, Quantized]:
     """By `--quantize`, or by what the model's configuration says of its stored weights."""
-    stored, found = options.stored_quantization, {}
-    encoding = stored.encoding if stored else ENCODINGS[options.quantize or ""]
+    stored, encoding, found = options.stored_quantization, options.held_encoding, {}
+    assert encoding
     for name, projection in frozen.items():
         if not stored or stored.covers(name.removesuffix(".weight"), projection.block == "experts"):
             inputs = model.get_parameter(name).shape[-1 - projection.is_transposed]

@@ -98,7 +98,7 @@ class TrainSpec:
         spec = TrainSpec(
             config, structure, findings, shapes, tied, options, seq_len, dims, lora, frozen
         )
-        if not options.holds_quantized:
+        if not options.held_encoding:
             return spec
         return dataclasses.replace(spec, quantized=planned(options, model, spec.quantizable(model)))
 

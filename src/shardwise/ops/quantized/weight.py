@@ -10,7 +10,14 @@ from torch import Tensor
 
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.ops import backends
-from shardwise.ops.operands import FLOATS, autocast, check_dtype, check_same, check_tensor
+from shardwise.ops.operands import (
+    FLOATS,
+    autocast,
+    check_dtype,
+    check_ndim,
+    check_same,
+    check_tensor,
+)
 from shardwise.ops.quantized.encodings import ENCODINGS, Encoding, decode, encode, scales_for
 
 _CHUNK_ELEMENTS = 1 << 21
@@ -140,8 +147,9 @@ def decoded(weight: Weight, dtype: torch.dtype) -> Tensor:
 def check_weight(name: str, weight: object, dims: str) -> None:
     """`check_tensor`, for a weight that may be quantized."""
     if isinstance(weight, QuantizedWeight):
-        weight = torch.empty(weight.shape, dtype=weight.dtype, device="meta")
-    check_tensor(name, weight, dims, FLOATS)
+        check_ndim(name, weight.shape, dims)
+    else:
+        check_tensor(name, weight, dims, FLOATS)
 
 
 def for_inputs(name: str, weight: AnyWeight, **inputs: Tensor) -> AnyWeight:

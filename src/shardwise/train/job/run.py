@@ -106,7 +106,7 @@ def starting_tensors(spec: TrainSpec, source: Source) -> tuple[dict[str, LazyTen
 
 def as_stored(spec: TrainSpec, source: Source) -> TrainSpec:
     """With what a quantized release holds in place of what its configuration says."""
-    if not (spec.options.holds_quantized and _has_stored_codes(spec, source)):
+    if not (spec.options.held_encoding and _has_stored_codes(spec, source)):
         return spec
     return spec.as_stored_in(starting_tensors(replace(spec, quantized={}), source)[0])
 

@@ -166,7 +166,7 @@ def _check_positions(spec: TrainSpec) -> None:
 def _check_fsdp(spec: TrainSpec) -> None:
     dims = spec.dims
     has_replicas = dims.dp > 1 or (spec.experts and dims.tp > dims.ep * dims.etp)
-    if spec.quantized and has_replicas and not compat.FSDP_TAKES_INTEGERS:
+    if spec.options.held_encoding and has_replicas and not compat.FSDP_TAKES_INTEGERS:
         raise UsageError(
             f"FSDP2 cannot shard quantized weights in torch {torch.__version__}. Install torch "
             "2.12 or later, or use --tp or --pp in place of --dp."

@@ -110,10 +110,9 @@ def _notes(spec: TrainSpec) -> Iterator[str]:
 
 def _on_quantization(spec: TrainSpec) -> Iterator[str]:
     options, sizes = spec.options, {name: shape.numel() for name, shape in spec.shapes.items()}
-    if options.holds_quantized:
+    if options.held_encoding:
         share = sum(map(sizes.__getitem__, spec.quantized)) / sum(sizes.values())
-        stored = options.stored_quantization
-        name = stored.encoding.name if stored else options.quantize
+        name = options.held_encoding.name
         yield f"{share:.0%} of the parameters are held in {name}, and decoded as they are used."
     elif options.stored_quantization:
         yield "The quantized weights are decoded to train. With --lora they would stay as they are."
