@@ -31,6 +31,8 @@ def test_nf4_is_what_bitsandbytes_makes(dtype):
     from bitsandbytes import functional as bnb
 
     weight = weights(37, 192, dtype=dtype)
+    values = torch.tensor(ENCODINGS["nf4"].values)
+    weight[1, :64] = torch.cat([(values[1:] + values[:-1]) / 2, torch.ones(49)])  # Every tie.
     expected = bnb.dequantize_4bit(*bnb.quantize_4bit(weight, quant_type="nf4"))
     assert torch.equal(sw.quantize(weight, "nf4").dequantize(), expected)
 

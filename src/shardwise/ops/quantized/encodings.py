@@ -135,10 +135,12 @@ def _borders(values: tuple[float, ...]) -> list[tuple[float, int]]:
     """Each midpoint between two values, with how the code changes there on the way up.
 
     With power-of-two scales a weight often lies on a midpoint, so ties go to the even code.
+    NF4's go down, as in bitsandbytes.
     """
     borders = []
     for low, high in itertools.pairwise(sorted(set(values))):
         middle, above = (np.float32(low) + np.float32(high)) / 2, values.index(high)
-        border = middle if above % 2 else np.nextafter(middle, np.float32(low))
+        goes_down = above % 2 or values == _NORMAL_QUANTILES
+        border = middle if goes_down else np.nextafter(middle, np.float32(low))
         borders.append((float(border), above - values.index(low)))
     return borders
