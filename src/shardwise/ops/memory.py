@@ -67,6 +67,12 @@ def keep_freed_heap() -> None:
         mallopt(_M_MMAP_THRESHOLD, 32 << 20)
 
 
+def trim_heap() -> None:
+    """Gives the pages of the heap's holes back. glibc often fails to reuse an aligned block."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
+
+
 def idle_bytes() -> int:
     return sum(map(len, _idle.copy()))
 

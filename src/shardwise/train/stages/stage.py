@@ -17,6 +17,7 @@ from shardwise.model.attention import register_packed_attention
 from shardwise.model.experts import experts_forward
 from shardwise.model.fusion import fuse
 from shardwise.model.quantized import hold_quantized
+from shardwise.ops import memory
 from shardwise.parallel.pipeline_parallel import StageEnd, cut_stage, remove_tensors
 from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
@@ -32,6 +33,7 @@ from shardwise.train.stages.router import RouterHook
 from shardwise.train.token_rows import add_token_rows
 
 _FASTER: dict[type, type] = {nn.Linear: Linear, nn.Embedding: Embedding}
+_LAYERS_A_TRIM = 3
 
 
 class Stage(nn.Module):
@@ -164,8 +166,12 @@ class Stage(nn.Module):
         spec, packing = self.spec, self.spec.paths.packing
         isolated = {*spec.survey.mixers} if packing != "off" else set()
         isolated |= {*spec.survey.attention} if packing == "apart" else set()
-        for path in self.layer_paths:
+        # With both, memory is what the user is short of, and a few page faults are worth it.
+        trims = spec.quantized and spec.options.recompute and self.device.type == "cpu"
+        for index, path in enumerate(self.layer_paths, 1):
             layer = self.get_submodule(path)
+            if trims and index % _LAYERS_A_TRIM == 0:
+                layer.forward = functools.partial(_after_trim, layer.forward)
             for name, module in layer.named_modules(prefix=path):
                 if spec.structure.key(name) in isolated:
                     documents.isolate(module)
@@ -175,6 +181,11 @@ class Stage(nn.Module):
                 layer.register_forward_hook(_expect_all_gradients)
             if spec.options.recompute:
                 layer.forward = functools.partial(_recomputed, layer.forward)
+
+
+def _after_trim(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    memory.trim_heap()
+    return forward(*args, **kwargs)
 
 
 def _recomputed(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
