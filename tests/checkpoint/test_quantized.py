@@ -1,6 +1,7 @@
 """Quantized releases, against what their own libraries decode."""
 
 import functools
+import json
 import re
 from pathlib import Path
 
@@ -10,8 +11,12 @@ import torch
 import shardwise as sw
 from shardwise.checkpoint import open_model
 from shardwise.checkpoint.engine import lazy
+from shardwise.checkpoint.engine.computed import Zeros
 from shardwise.checkpoint.engine.quantized import as_stored, quantized
+from shardwise.checkpoint.hf.quantization import Quantization
+from shardwise.checkpoint.hf.quantized import decoded
 from shardwise.layout import Box
+from shardwise.ops.quantized import ENCODINGS
 from tests import quantized as releases
 from tests.checkpoint.common import assert_same_bits, safetensors_in
 from tests.models import tiny_model
@@ -161,3 +166,21 @@ def test_another_format_needs_the_weights_decoded(source, tmp_path, convert):
         convert(folder, to="megatron")
     back = convert(convert(folder, to="megatron", tp=2, dtype="bf16"), to="hf")
     assert_same_bits(safetensors_in(back), safetensors_in(convert(folder, dtype="bf16")))
+
+
+def test_only_the_scales_that_the_model_has_no_place_for_are_dropped():
+    model = torch.nn.Module()
+    model.register_buffer("output_scale", torch.ones(1))
+    kept = ["a.output_scale", "a.correct_input_scale"]
+    dropped = ["a.kv_scale", "a.input_scale", "a.down_proj_activation_scale"]
+    stored = dict.fromkeys(kept + dropped, Zeros([1], FP32))
+    assert list(decoded(stored, Quantization(ENCODINGS["fp8"]), model, "it")) == kept
+
+
+def test_inspect_and_diff_go_by_the_decoded_weights(source, tmp_path, convert, command):
+    folder = releases.mxfp4(source("gpt_oss"), tmp_path / "release")
+    plain = convert(folder, dtype="fp32")
+    assert command("diff", folder, plain)[0] == 0
+    assert command("diff", folder, source("gpt_oss"))[0] == 1
+    counts = [json.loads(command("inspect", x, "--json")[1])["parameters"] for x in (folder, plain)]
+    assert counts[0] == counts[1]

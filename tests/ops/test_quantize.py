@@ -1,6 +1,7 @@
 """`quantize`, against each format's own library and by what any encoder must do."""
 
 import zlib
+from dataclasses import replace
 
 import pytest
 import torch
@@ -55,9 +56,16 @@ def test_each_element_gets_the_nearest_code(name):
     least = (weight[..., None] - scales[..., None] * values).abs().amin(-1)
     assert ((quantized.dequantize() - weight).abs() <= least + 1e-6 * weight.abs()).all()
     # The scale fits the block: a larger or smaller one would pass the test above too.
-    share = weight.abs().unflatten(-1, (-1, encoding.block)).amax(-1)[:, 1:] / encoding.reach
-    share = share / scale_values(quantized.scales)[:, 1:]
+    share = weight.abs().unflatten(-1, (-1, encoding.block)).amax(-1)[:, 1:] / abs(encoding.reach)
+    share = share / scale_values(quantized.scales)[:, 1:].abs()
     assert (0.5 if name == "mxfp4" else 0.99) < share.min() <= share.max() < 1.01
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", NAMES)
+def test_decoded_weights_encode_to_themselves(name, dtype):
+    once = sw.quantize(weights(200, 300, dtype=dtype), name).dequantize(torch.float32)
+    torch.testing.assert_close(sw.quantize(once, name).dequantize(), once, rtol=1e-6, atol=0)
 
 
 def test_a_tie_goes_to_the_even_code():
@@ -69,7 +77,7 @@ def test_a_tie_goes_to_the_even_code():
 
 @pytest.mark.parametrize(
     ("name", "checksum"),
-    [("nf4", 1643308738), ("mxfp4", 3071589912), ("int4", 552762952), ("fp8", 481048945)],
+    [("nf4", 1643308738), ("mxfp4", 3071589912), ("int4", 640038484), ("fp8", 481048945)],
 )
 def test_the_codes_are_those_that_stored_runs_were_trained_on(name, checksum):
     weight = ((torch.arange(64 * 300) * 7919 % 2003 - 1001) / 4096).view(64, 300).bfloat16()
@@ -129,6 +137,9 @@ def _stack():
         (lambda: sw.quantize(torch.ones(2, 2).int(), "nf4"), "torch.int32"),
         (lambda: sw.quantize(torch.tensor([[1, torch.nan]]), "fp8"), "not finite"),
         (lambda: sw.quantize(torch.tensor([[1, -torch.inf]]), "mxfp4"), "not finite"),
+        (lambda: replace(_stack(), columns=33), "no int4 weight of 33 columns"),
+        (lambda: replace(_stack(), scales=_stack().scales.repeat(1, 2, 1)), "no int4 weight"),
+        (lambda: replace(_stack(), scales=_stack().scales.half()), "no int4 weight"),
         (lambda: _stack()[0][1], "one index"),
         (lambda: sw.gmm(torch.ones(2, 8), _stack(), torch.tensor([2])), "differ in k"),
         (lambda: sw.gmm(torch.ones(2, 4), _stack()[0], torch.tensor([2])), r"shape \[g, k, n\]"),

@@ -153,10 +153,16 @@ def test_quantize_trains_beside_the_encoded_weights_and_merges_into_them(
 def test_an_evaluation_quantizes_as_its_run_did(shop, tmp_path):
     values = {"model": shop.model(DENSE), "eval_data": shop.held_out, "seq_len": 46}
     (config := tmp_path / "run.yaml").write_text(json.dumps(values | {"quantize": "int4"}))
-    run = shop.run(shop.model(DENSE), **LORA, config=config, merge=True)
+
+    def loss(**options):
+        return pytest.approx(sw.evaluate(config=config, **options)["eval_loss"], rel=1e-5)
+
+    run = shop.run(shop.model(DENSE), **LORA, config=config, merge=True, unfreeze="layers.2")
     for model in (run.adapter, run.model):
-        found = sw.evaluate(config=config, model=model)["eval_loss"]
-        assert found == pytest.approx(run.metrics[-1]["eval_loss"], rel=1e-5)
+        assert run.metrics[-1]["eval_loss"] == loss(model=model)
+    quantized = sw.evaluate(**values, quantize="int4")["eval_loss"]
+    assert quantized == loss() and quantized == loss(model=shop.model(DENSE))
+    assert quantized != loss(quantize=None)
 
 
 def test_in_bf16_the_steps_are_those_on_the_decoded_weights(shop, release, plain):

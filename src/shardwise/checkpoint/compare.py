@@ -7,7 +7,9 @@ import torch
 from shardwise.checkpoint.engine.assemble import same_bits
 from shardwise.checkpoint.engine.lazy import LazyTensor, chunks
 from shardwise.checkpoint.engine.output import Progress
+from shardwise.checkpoint.hf.folder import by_value
 from shardwise.checkpoint.model import Model
+from shardwise.model.configs import quantization_of
 
 
 @dataclass(frozen=True)
@@ -23,6 +25,8 @@ def compare(
     a: Model, b: Model, *, tolerance: float | None = None, progress: Progress | None = None
 ) -> Comparison:
     """Bit for bit, or with a `tolerance` by value, whatever the dtypes."""
+    if quantization_of(a.settings.get("hf", {})) != quantization_of(b.settings.get("hf", {})):
+        a, b = by_value(a), by_value(b)
     if a.architecture and b.architecture:
         a, b = _in_one_form(a, b)
     settings = a.architecture.lost_in(b.architecture) if a.architecture and b.architecture else []

@@ -17,7 +17,7 @@ def summarize(model: Model) -> dict[str, Any]:
     sizes = Counter[str]()
     for tensor in model.tensors.values():
         sizes[str(tensor.dtype).removeprefix("torch.")] += tensor.nbytes
-    unpadded = model.with_rows(model.rows) if model.architecture else model
+    unpadded = model.with_rows(model.rows) if model.architecture else hf.by_value(model)
     summary = {
         "path": str(model.path),
         "format": model.format,

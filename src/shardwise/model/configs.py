@@ -57,7 +57,7 @@ def make_config(values: Mapping[str, Any], label: str) -> "PreTrainedConfig":
 def quantization_of(values: Mapping[str, Any]) -> Any:
     """A multimodal model may keep it with its text model's settings."""
     text = values.get("text_config")
-    return values.get(QUANTIZATION) or (isinstance(text, dict) and text.get(QUANTIZATION))
+    return values.get(QUANTIZATION) or (text.get(QUANTIZATION) if isinstance(text, dict) else None)
 
 
 def unquantized(values: Mapping[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,6 @@ from torch.nn import functional as F
 from torch.overrides import handle_torch_function, has_torch_function
 
 from shardwise import compat
-from shardwise.errors import UsageError
 from shardwise.ops import backends, memory, native
 from shardwise.ops.gmm import gmm
 from shardwise.ops.gmm.cpu import Matrix
@@ -84,8 +83,6 @@ def quantized_linear(x: Tensor, codes: Tensor, scales: Tensor, encoding: Encodin
     """`linear` on any device, of a weight in parts, so that a sharding rule can see them."""
     if has_torch_function(tensors := (x, codes, scales)):
         return handle_torch_function(quantized_linear, tensors, *tensors, encoding)
-    if encoding.blocks(x.shape[-1]) != scales.shape[1]:
-        raise UsageError(f"{scales.shape[1]} blocks of {encoding.block} do not fit {x.shape}.")
     scales = scales.view(encoding.scale_dtype)
     weight = QuantizedWeight(codes, scales, encoding, x.shape[-1], encoding.precision)
     rows = x.flatten(0, -2) if x.ndim > 1 else x[None]

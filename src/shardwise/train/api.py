@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from shardwise.errors import UsageError
 from shardwise.options import pick
-from shardwise.paths import StrPath
+from shardwise.paths import StrPath, expanded
 from shardwise.train.objectives import Objective
 from shardwise.train.result import TrainResult
 
@@ -84,13 +84,19 @@ def evaluate(
     if values.get("objective") == "dpo" and not values.get("reference"):
         raise UsageError("DPO scores a model against another. Name that one with --reference.")
     from shardwise.train.job import entry
-    from shardwise.train.job.inputs.model import find_adapter
 
-    # The file's is for the file's model. A merged model holds the decoded weights already.
-    is_of_file = values.get("quantize") and "quantize" not in options
-    if is_of_file and model and not find_adapter(os.fspath(model)):
+    if values.get("quantize") and "quantize" not in options and not _is_of_base(config, values):
         del values["quantize"]
     return entry.evaluate(*_options(values | {"is_evaluation": True}), in_memory)
+
+
+def _is_of_base(config: StrPath | None, values: dict[str, Any]) -> bool:
+    """Whether the model is the file's, or an adapter. A merged one has the decoded weights."""
+    from shardwise.train.config_file import merged_values
+    from shardwise.train.job.inputs.model import find_adapter
+
+    names = [each.get("model") or "" for each in (values, merged_values(config, {}))]
+    return len({expanded(name).resolve() for name in names}) == 1 or bool(find_adapter(names[0]))
 
 
 def _options(values: dict[str, Any]) -> tuple[Any, Any]:

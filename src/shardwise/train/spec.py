@@ -22,7 +22,7 @@ from shardwise.model.table import sharding_table
 from shardwise.parallel.dims import ParallelDims
 from shardwise.rules import operands_of
 from shardwise.train.degrees import arrange
-from shardwise.train.freezing import frozen_weights
+from shardwise.train.freezing import frozen_weights, named_by
 from shardwise.train.lora import Lora, Projection, choose_lora
 from shardwise.train.options import DTYPES, TrainOptions
 from shardwise.train.quantized import candidates, in_whole_blocks, planned, stored_alike
@@ -107,7 +107,9 @@ class TrainSpec:
         if self.findings.depth < 0:
             return {}
         found = candidates(model, self.structure, self.survey, self.experts)
-        return {name: projection for name, projection in found.items() if name in self.frozen}
+        # An evaluation freezes everything, even what its adapter trained whole.
+        frozen = self.frozen - named_by("unfreeze", self.options, model, self.structure)
+        return {name: projection for name, projection in found.items() if name in frozen}
 
     def as_stored_in(self, tensors: Mapping[str, LazyTensor]) -> "TrainSpec":
         """Holding quantized just what a quantized release stores so."""

@@ -44,7 +44,7 @@ def any_codes(name, shape, dtype, block=None, scale_dtype=None):
     codes = torch.randint(256, (*blocks, encoding.block_bytes), dtype=torch.uint8)
     if name == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # NaN
-    scales = (0.1 + torch.rand(blocks)) / encoding.reach
+    scales = (0.1 + torch.rand(blocks)) / abs(encoding.reach)
     scales = scales.log2() + 127 if encoding.scale_dtype == EXPONENT else scales
     return sw.QuantizedWeight(codes, scales.to(encoding.scale_dtype), encoding, shape[-1], dtype)
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.checkpoint.engine.computed import Computed
 from shardwise.checkpoint.engine.lazy import CHUNK_ELEMENTS, LazyTensor, Leaf, along
 from shardwise.layout import Box
-from shardwise.ops.quantized.encodings import LEAST_BLOCK, Encoding, decode, encode, scales_for
+from shardwise.ops.quantized.encodings import Encoding, decode, encode, scales_for
 from shardwise.ops.quantized.weight import check_finite
 
 
@@ -73,7 +73,7 @@ def as_stored(tensor: LazyTensor) -> Decoded | None:
             return None
         encodings.add(leaf.encoding)
     encoding = encodings.pop()
-    if encodings or encoding.block < LEAST_BLOCK or encoding.block.bit_count() > 1:
+    if encodings or not encoding.suits_kernels:
         return None
     blocks = (*rows, encoding.blocks(columns))
     codes, scales = (_gatherer(tensor, part) for part in ("codes", "scales"))

@@ -6,6 +6,8 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from torch import nn
+
 from shardwise.checkpoint import assets, tokenizer
 from shardwise.checkpoint.architecture import EMBEDDING, HEAD, translate
 from shardwise.checkpoint.containers import safetensors, torch_save
@@ -22,7 +24,6 @@ from shardwise.checkpoint.model import Assets, Degrees, Model, Options, Plan, St
 from shardwise.checkpoint.settings import Settings, json_bytes, read_json
 from shardwise.errors import UsageError, did_you_mean
 from shardwise.model.configs import quantization_of, unquantized
-from shardwise.model.survey import is_transposed_linear
 
 CONFIG = "config.json"
 SHARD_BYTES = 5_000_000_000
@@ -123,13 +124,20 @@ def decoded(model: Model) -> Model:
     if not (declared := quantization.declared(config, label)):
         return model
     config = unquantized(config)
-    outline = mapping.model_of(config) if declared.encoding.name == "nf4" else None
-    modules = outline.named_modules() if outline else ()
-    transposed = [f"{path}.weight" for path, each in modules if is_transposed_linear(each)]
-    tensors = quantized.decoded(model.tensors, declared, transposed, label)
+    tensors = quantized.decoded(
+        model.tensors, declared, mapping.model_of(config) or nn.Module(), label
+    )
     plain = model_from(model.path, config, tensors)
     settings = {**model.settings, **plain.settings}
     return replace(plain, settings=settings, assets=model.assets, left_behind=model.left_behind)
+
+
+def by_value(model: Model) -> Model:
+    """Decoded if it can be, for those who can make do with the stored tensors otherwise."""
+    try:
+        return decoded(model)
+    except UsageError:
+        return model
 
 
 def _unknown(config: Mapping[str, Any]) -> str:

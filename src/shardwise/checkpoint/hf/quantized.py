@@ -3,11 +3,11 @@
 import json
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.checkpoint.engine.assemble import some_of
 from shardwise.checkpoint.engine.computed import Bitcast, Computed, Repeated, Viewed, Zeros
@@ -18,10 +18,11 @@ from shardwise.checkpoint.hf.quantization import Quantization
 from shardwise.checkpoint.model import Tensors
 from shardwise.errors import UsageError
 from shardwise.layout import Box
+from shardwise.model.survey import is_transposed_linear
 from shardwise.ops.quantized.encodings import EXPONENT, SCALE_DTYPES, Encoding
 
 # For quantizing activations and the KV cache, which training does not do.
-_OF_INFERENCE = re.compile(r".*[._](input|output|activation|[qkv])_(global_)?(scale|zero_point)")
+_OF_INFERENCE = re.compile(r"(\w+_proj_)?(input|output|activation|q|k|v|kv)_(scale|zero_point)")
 _NF4_STATE = ".quant_state.bitsandbytes__nf4"
 _FLOATS = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16")}
 _MOST_STATE_BYTES = 1 << 12
@@ -29,11 +30,14 @@ Stored = dict[str, LazyTensor]
 Weights = Iterator[tuple[str, LazyTensor]]
 
 
-def decoded(
-    stored: Tensors, quantization: Quantization, transposed: Collection[str], label: str
-) -> Stored:
-    """`transposed` are the endings of the names of linear layers' weights that are [in, out]."""
-    rest = {name: x for name, x in stored.items() if not _OF_INFERENCE.fullmatch(name)}
+def decoded(stored: Tensors, quantization: Quantization, model: nn.Module, label: str) -> Stored:
+    """`model` is transformers' own, on the meta device."""
+    own = {name.rpartition(".")[2] for name in model.state_dict()}
+    endings = {name: name.rpartition(".")[2] for name in stored}
+    unused = {ending for ending in {*endings.values()} - own if _OF_INFERENCE.fullmatch(ending)}
+    rest = {name: x for name, x in stored.items() if endings[name] not in unused}
+    # bitsandbytes stores these as it does any other linear layer.
+    transposed = [f"{path}.weight" for path, x in model.named_modules() if is_transposed_linear(x)]
     encoding, weights = quantization.encoding.name, {}
     with parsing(label, f"{encoding} checkpoint"):
         for name, weight in _READERS[encoding](rest, quantization):

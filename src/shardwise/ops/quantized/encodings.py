@@ -42,10 +42,13 @@ class Encoding:
     values: tuple[float, ...] | None
     """Of the 16 codes of 4 bits. None if a code is a byte that holds an E4M3 float."""
     block: int
-    """In elements: a power of two, and at least LEAST_BLOCK."""
+    """In elements."""
     scale_dtype: torch.dtype
     reach: float
-    """The value that `encode` scales a block's largest magnitude to."""
+    """The value that `encode` scales a block's largest magnitude to.
+
+    If it is negative, scales are signed, so that the largest element takes the lowest code.
+    """
     precision: torch.dtype = torch.float32
     """What the library that wrote a checkpoint rounds its decoded weights to."""
 
@@ -61,6 +64,11 @@ class Encoding:
     def bytes_per_element(self) -> float:
         return (self.block_bytes + self.scale_dtype.itemsize) / self.block
 
+    @property
+    def suits_kernels(self) -> bool:
+        is_power = not self.block & (self.block - 1)
+        return is_power and self.block >= LEAST_BLOCK and self.scale_dtype in SCALE_DTYPES
+
     def blocks(self, columns: int) -> int:
         return -(-columns // self.block)
 
@@ -70,7 +78,7 @@ ENCODINGS = {
     for each in (
         Encoding("nf4", _NORMAL_QUANTILES, 64, torch.float32, reach=1.0),
         Encoding("mxfp4", (*_E2M1, *(-value for value in _E2M1)), 32, EXPONENT, reach=6.0),
-        Encoding("int4", tuple(map(float, range(-8, 8))), 32, torch.bfloat16, reach=7.5),
+        Encoding("int4", tuple(map(float, range(-8, 8))), 32, torch.bfloat16, reach=-8.0),
         Encoding("fp8", None, 128, torch.float32, reach=448.0),
     )
 }
@@ -94,7 +102,10 @@ def scale_values(scales: Tensor) -> Tensor:
 
 
 def scales_for(encoding: Encoding, weight: Tensor) -> Tensor:
-    peaks = _in_blocks(encoding, weight).abs().amax(-1).float()
+    blocks = _in_blocks(encoding, weight)
+    lows, highs = blocks.amin(-1).float(), blocks.amax(-1).float()
+    peaks = highs.where(highs > -lows, lows)
+    peaks = peaks if encoding.reach < 0 else peaks.abs()
     # CUDA would multiply by the reciprocal of a plain number, which rounds otherwise.
     scales = peaks / peaks.new_full((), encoding.reach)
     if encoding.scale_dtype != EXPONENT:
@@ -105,7 +116,8 @@ def scales_for(encoding: Encoding, weight: Tensor) -> Tensor:
 
 def encode(encoding: Encoding, weight: Tensor, scales: Tensor) -> Tensor:
     """The nearest codes, of a finite weight."""
-    divisors = scale_values(scales).clamp(min=2.0**-127).unsqueeze(-1)
+    divisors = scale_values(scales).unsqueeze(-1)
+    divisors = divisors.abs().clamp_(min=2.0**-127).copysign_(divisors)
     scaled = _in_blocks(encoding, weight).float() * divisors.reciprocal_()
     if encoding.values is None:
         return scaled.clamp_(-encoding.reach, encoding.reach).to(_E4M3).view(torch.uint8)

@@ -41,6 +41,19 @@ class QuantizedWeight:
     """What the elements are rounded to as they are decoded."""
     is_transposed: bool = False
 
+    def __post_init__(self) -> None:
+        """The kernels trust these shapes."""
+        codes, scales, encoding = self.codes, self.scales, self.encoding
+        blocks = (*scales.shape[:-1], encoding.blocks(self.columns))
+        fits = (codes.shape, scales.shape) == ((*blocks, encoding.block_bytes), blocks)
+        kinds = codes.dtype, scales.dtype, scales.device
+        is_typed = kinds == (torch.uint8, encoding.scale_dtype, codes.device)
+        if not (fits and is_typed and scales.ndim > 1 and encoding.suits_kernels):
+            raise UsageError(
+                f"Codes {list(codes.shape)} and scales {list(scales.shape)} are no "
+                f"{encoding.name} weight of {self.columns} columns. Make one with quantize."
+            )
+
     def dequantize(self, dtype: torch.dtype | None = None) -> Tensor:
         """The weight as a tensor, by default in the dtype that it was made from."""
         out = self.codes.new_empty(*self.scales.shape[:-1], self.columns, dtype=dtype or self.dtype)

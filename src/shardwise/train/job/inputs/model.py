@@ -164,6 +164,6 @@ def _checked(options: TrainOptions) -> TrainOptions:
         )
     if options.quantize and not (options.lora or options.is_evaluation):
         raise UsageError("--quantize holds weights frozen, so it needs --lora RANK.")
-    if not (options.lora or options.merges):
+    if options.merge is False and not options.lora:
         raise UsageError("--no-merge exports only an adapter, so it needs --lora RANK.")
     return options
