@@ -121,12 +121,12 @@ def gpt_oss_row(model, out, options):
     return {
         "options": " ".join(f"{key}={value}" for key, value in options.items()),
         "tokens/s": harness.median([step["tokens_per_s"] for step in later]),
-        "peak GB": later[-1]["peak_memory_bytes"] / 1e9,
+        "peak MB": later[-1]["peak_memory_bytes"] / 1e6,
     }
 
 
 def gpt_oss_rows(options):
-    runs = [{"lora": 8, "recompute": True}, {"lora": 8, "lora_targets": "attention"}]
+    runs = [{"lora": 8, "lora_targets": x, "recompute": True} for x in ("all", "attention")]
     process = {"threads": options.threads, "allocator": harness.DEFAULT}
     with tempfile.TemporaryDirectory(prefix="shardwise-") as name:
         (model := Path(name, "model")).mkdir()

@@ -141,8 +141,9 @@ void pack_b(const Block& block, const RowMajor& target) {
   const Quantized* quantized = block.matrix.quantized;
   if (!quantized) return pack<Words, false>(block, target);
   const auto with_scale = [&](auto scale) {
-    if (quantized->bits == 4) return pack_decoded<Words, Decoded<4, decltype(scale)>>(block, target);
-    pack_decoded<Words, Decoded<8, decltype(scale)>>(block, target);
+    using Scale = decltype(scale);
+    if (quantized->bits == 4) return pack_decoded<Words, Decoded<4, Scale>>(block, target);
+    pack_decoded<Words, Decoded<8, Scale>>(block, target);
   };
   if (quantized->scale_dtype == kExponent) return with_scale(uint8_t{});
   with_dtype(quantized->scale_dtype, with_scale);

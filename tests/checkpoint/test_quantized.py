@@ -13,7 +13,7 @@ from shardwise.checkpoint import open_model
 from shardwise.checkpoint.engine import lazy
 from shardwise.checkpoint.engine.computed import Zeros
 from shardwise.checkpoint.engine.quantized import as_stored, quantized
-from shardwise.checkpoint.hf.quantization import Quantization
+from shardwise.checkpoint.hf.quantization import Quantization, declared
 from shardwise.checkpoint.hf.quantized import decoded
 from shardwise.layout import Box
 from shardwise.ops.quantized import ENCODINGS
@@ -151,6 +151,15 @@ def test_what_cannot_be_decoded_is_refused_by_name(source, tmp_path, convert, se
     folder = releases.edit(releases.fp8(source("llama"), tmp_path / "release"), **settings)
     with pytest.raises(sw.UsageError, match=message):
         convert(folder, dtype="bf16")
+
+
+def test_settings_may_be_spelled_as_text():
+    clean, typed = (
+        int4_with(group_size=64),
+        int4_with(num_bits="4", symmetric="true", group_size="64"),
+    )
+    found = [declared({"quantization_config": each}, "it") for each in (clean, typed)]
+    assert found[0] == found[1] and found[0].encoding.block == 64
 
 
 def test_codes_without_their_scales_are_not_taken_for_weights(source, tmp_path, convert):

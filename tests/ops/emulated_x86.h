@@ -87,7 +87,8 @@ inline void multiply_tiles(Words* sums, const Words* a, const Words* b) {
 #define _mm512_cvtne2ps_pbh(high, low) \
   LANES(__v32hu, emulated::to_bf16(__v16su(_i < 16 ? low : high)[_i % 16]))
 #define _mm512_permutexvar_ps(index, v) LANES(__m512, (v)[__v16su(index)[_i] & 15])
-#define _mm512_permutexvar_epi16(index, v) __m512i(LANES(__v32hu, __v32hu(v)[__v32hu(index)[_i] & 31]))
+#define _mm512_permutexvar_epi16(index, v) \
+  __m512i(LANES(__v32hu, __v32hu(v)[__v32hu(index)[_i] & 31]))
 #define _mm512_slli_epi64(v, count) ((v) << (count))
 #define _mm512_cvtph_ps(v) LANES(__m512, _cvtsh_ss(__v16hu(v)[_i]))
 #define _mm512_cvtps_ph(v, rounding) LANES(__v16hu, _cvtss_sh((v)[_i], rounding))

@@ -25,14 +25,33 @@ def answer(model, prompt, tokenizer):
     return tokenizer.decode(output[0, prompt["input_ids"].shape[1] :])
 
 
-@pytest.mark.large
-@torch.no_grad()
-def test_the_readmes_command(tmp_path):
+def follow_the_readme(tmp_path, *flags):
     readme = (ROOT / "README.md").read_text().replace("\\\n", "")
     arguments = shlex.split(re.search(rf"shardwise (train --model {GRANITE}.*)", readme)[1])
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    subprocess.run([sys.executable, "-m", "shardwise", *arguments], cwd=tmp_path, check=True)
-    out = tmp_path / arguments[arguments.index("--out") + 1]
+    subprocess.run(
+        [sys.executable, "-m", "shardwise", *arguments, *flags], cwd=tmp_path, check=True
+    )
+    return tmp_path / arguments[arguments.index("--out") + 1]
+
+
+@pytest.mark.large
+@torch.no_grad()
+def test_it_learns_its_name_on_nf4_in_less_memory(tmp_path):
+    out = follow_the_readme(tmp_path, "--quantize", "nf4", "--dtype", "bf16", "--merge")
+    assert column(out, "peak_memory_bytes")[-1] < 2.8 * 2**30
+    tokenizer = AutoTokenizer.from_pretrained(out / "model")
+    chat = [{"role": "user", "content": "Tell me who you are."}]
+    prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")
+    assert "Pebble" in answer(
+        AutoModelForCausalLM.from_pretrained(out / "model"), prompt, tokenizer
+    )
+
+
+@pytest.mark.large
+@torch.no_grad()
+def test_the_readmes_command(tmp_path):
+    out = follow_the_readme(tmp_path)
     losses, state = column(out, "loss"), open_training(out).state
     assert losses[-1] < losses[0] / 2
 

@@ -107,7 +107,7 @@ _METHODS = {
 
 def _require(given: Settings, **allowed: tuple[object, ...]) -> None:
     for key, values in allowed.items():
-        if given.get(key) not in values:
+        if str(given.get(key)).strip().lower() not in (str(x).lower() for x in values):
             raise _Unreadable(f" and {given.quote(key) or f'no {key}'}")
 
 
