@@ -20,7 +20,10 @@ BACKENDS = [
 
 
 # Pallas's experts are the reference's steps around its gmm, and JAX compiles each new shape slowly.
-PALLAS_EXPERTS = (
+# Quantized weights are decoded before it sees them.
+SAMPLED_ON_PALLAS = ("matmul/test_experts.py", "matmul/test_quantized.py")
+PALLAS_SAMPLE = (
+    "test_gmm_and_its_gradient_are_those_of_the_decoded_weights[pallas-mxfp4]",
     "test_output_and_gradients_match_fp64[pallas-dtype1]",
     "test_lora_equals_the_merged_weights[pallas-8-dtype0]",
     "test_an_empty_shard",
@@ -31,8 +34,10 @@ PALLAS_EXPERTS = (
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
-        is_sampled = "matmul/test_experts.py" in item.nodeid and "[pallas" in item.name
-        if is_sampled and not item.name.startswith(PALLAS_EXPERTS):
+        is_sampled = (
+            any(file in item.nodeid for file in SAMPLED_ON_PALLAS) and "[pallas" in item.name
+        )
+        if is_sampled and not item.name.startswith(PALLAS_SAMPLE):
             item.add_marker(pytest.mark.exhaustive)
 
 
