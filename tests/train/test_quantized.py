@@ -12,7 +12,11 @@ from safetensors.torch import load_file
 
 import shardwise as sw
 from shardwise import compat
+from shardwise.layout import Layout
+from shardwise.train.options import TrainOptions
+from shardwise.train.trials.trial import tried_spec
 from tests import quantized as releases
+from tests.models import tiny_config
 from tests.train.common import (
     DENSE,
     MOE,
@@ -148,6 +152,18 @@ def test_quantize_trains_beside_the_encoded_weights_and_merges_into_them(
         models = PeftModel.from_pretrained(base, run.adapter), load(expected / "model")
         losses = [float(mean_loss(model, shop.documents(1))) for model in models]
     assert losses[0] == pytest.approx(losses[1], rel=1e-5)
+
+
+def test_gate_and_up_are_cut_between_the_same_blocks_as_down():
+    """Any cut gives the right result, but with unequal ones each layer would move activations."""
+    config = tiny_config(DENSE, intermediate_size=128)
+    spec = tried_spec(config, TrainOptions(lora=2, quantize="int4", tp=3), 46)
+    for projection, dim in (("gate", 0), ("up", 0), ("down", 1)):
+        name = f"model.layers.0.mlp.{projection}_proj.weight"
+        layout = Layout(spec.shapes[name], sw.Mesh(tp=3), [spec.table[name]])
+        assert [layout.part(rank).local_shape[dim] for rank in range(3)] == [64, 32, 32]
+    # Its 48 inputs are a block and a half.
+    assert "model.layers.0.self_attn.o_proj.weight" not in spec.table
 
 
 def test_an_evaluation_quantizes_as_its_run_did(shop, tmp_path):
