@@ -6,6 +6,7 @@ from typing import Any
 
 from shardwise.checkpoint.architecture import MAX_LAYERS, Architecture
 from shardwise.checkpoint.settings import Settings
+from shardwise.model.configs import quantization_of
 
 
 @dataclass(frozen=True)
@@ -212,7 +213,7 @@ _NOT_SCALING = ("type", "rope_type", "rope_theta", "partial_rotary_factor")
 def class_of(config: Mapping[str, Any]) -> ModelClass | None:
     """None for a model whose tensors cannot be told from its configuration by the tables here."""
     model_type = config.get("model_type")
-    if not isinstance(model_type, str) or config.get("quantization_config"):
+    if not isinstance(model_type, str) or quantization_of(config):
         return None
     return CLASSES.get(model_type)
 
