@@ -26,7 +26,7 @@ _FLAGS = (
         "timeout",
         "micro_batch",
     ),
-    *("dp", "tp", "ep", "etp", "pp", "stage_layers", "sequence_parallel"),
+    *("dp", "replicas", "cp", "tp", "ep", "etp", "pp", "vp", "stage_layers", "sequence_parallel"),
     *(each.name for each in flags_of(DataOptions)),
 )
 

@@ -19,8 +19,8 @@ from shardwise.tensor.sharded import ShardedTensor, layout_of
 
 
 def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None, *, splits_width: bool = True) -> Mesh:
-    """The ranks of a (dp, tp) mesh as the experts see them: (expert_dp, ep, etp)."""
-    dp, tp = mesh.shape
+    """The ranks of a (dp, tp) or (dp, cp, tp) mesh as experts see them: (expert_dp, ep, etp)."""
+    tp = mesh.degree("tp")
     if not splits_width and etp not in (None, 1):
         raise UsageError(
             f"etp={etp} splits each expert's width, but this model's experts have a norm or a gate "
@@ -28,10 +28,12 @@ def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None, *, splits_width: bo
         )
     etp = etp or (tp // math.gcd(tp, ep) if splits_width else 1)
     if mesh.size % (ep * etp):
+        axes = [axis for axis in mesh.names if axis != "cp" or mesh.degree(axis) > 1]
+        least = ep * etp // math.gcd(ep * etp, mesh.size // mesh.degree("dp"))
         raise UsageError(
-            f"ep x etp = {ep} x {etp} must divide dp x tp = {dp} x {tp}, the ranks that share the "
-            f"experts. Use a dp that is a multiple of {ep * etp // math.gcd(ep * etp, tp)}, "
-            "or another ep."
+            f"ep x etp = {ep} x {etp} must divide {' x '.join(axes)} = "
+            f"{' x '.join(str(mesh.degree(axis)) for axis in axes)}, the ranks that share the "
+            f"experts. Use a dp that is a multiple of {least} in each replica, or another ep."
         )
     sizes = {"expert_dp": mesh.size // (ep * etp), "ep": ep, "etp": etp}
     return Mesh(device=mesh.device, ranks=mesh.ranks, **sizes)

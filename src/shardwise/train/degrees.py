@@ -28,37 +28,54 @@ def arrange(
             f"--ep {options.ep} is more than the model's {sizes.experts} experts. "
             "Lower it, and split each expert's width with --tp."
         )
-    dp = _data_degree(options, world_size)
-    if (ranks := dp * options.tp * options.pp) > MOST_RANKS:
-        raise UsageError(f"dp x tp x pp is {ranks:,}, past the limit of {MOST_RANKS:,} ranks.")
-    stage, splits_width = Mesh(dp=dp, tp=options.tp), sizes.splits_expert_width
-    etp = expert_mesh(stage, options.ep, options.etp, splits_width=splits_width).degree("etp")
-    rows = math.ceil(options.batch / dp)
-    micro_batch = min(options.micro_batch or _micro_batch(rows, seq_len, options.pp), rows)
+    dp, cp, pp = _data_degree(options, world_size), options.cp, options.pp
+    if (ranks := dp * cp * options.tp * pp) > MOST_RANKS:
+        raise UsageError(f"dp x cp x tp x pp is {ranks:,}, past the limit of {MOST_RANKS:,} ranks.")
+    if dp % options.replicas:
+        raise UsageError(
+            f"--replicas {options.replicas} must divide dp, which is {dp}. Each replica takes an "
+            "equal share of the data-parallel ranks."
+        )
+    replica = Mesh(dp=dp // options.replicas, cp=cp, tp=options.tp)
+    experts = expert_mesh(replica, options.ep, options.etp, splits_width=sizes.splits_expert_width)
+    rows, own_tokens = math.ceil(options.batch / dp), math.ceil(seq_len / cp)
+    micro_batch = min(options.micro_batch or _micro_batch(rows, own_tokens, pp), rows)
     return ParallelDims(
         dp=dp,
         tp=options.tp,
         ep=options.ep,
-        etp=etp,
+        etp=experts.degree("etp"),
         stages=_stages(options, sizes.layers),
         micro_batch=micro_batch,
-        # 1F1B needs a micro-batch for each stage. Those that we add fill what would be bubble.
-        micro_batches=max(math.ceil(rows / micro_batch), options.pp),
+        micro_batches=_schedulable(math.ceil(rows / micro_batch), pp, options.vp),
+        cp=cp,
+        replicas=options.replicas,
+        vp=options.vp,
     )
 
 
 def _data_degree(options: TrainOptions, world_size: int | None) -> int:
     if world_size is None:
         group = options.ep * (options.etp or 1)
-        return options.dp or group // math.gcd(group, options.tp)
-    replica = options.tp * options.pp
-    dp = options.dp or max(world_size // replica, 1)
-    if dp * replica != world_size:
+        return options.dp or options.replicas * group // math.gcd(group, options.cp * options.tp)
+    others = options.cp * options.tp * options.pp
+    dp = options.dp or max(world_size // others, 1)
+    if dp * others != world_size:
         raise UsageError(
-            f"torchrun started {world_size} processes, but dp x tp x pp is "
-            f"{dp} x {options.tp} x {options.pp} = {dp * replica}. Make the two equal."
+            f"torchrun started {world_size} processes, but dp x cp x tp x pp is {dp} x "
+            f"{options.cp} x {options.tp} x {options.pp} = {dp * others}. Make the two equal."
         )
     return dp
+
+
+def _schedulable(micro_batches: int, pp: int, vp: int) -> int:
+    """With as many empty ones as the schedule needs.
+
+    1F1B needs one for each rank, which fill what would be bubble. The interleaved schedule takes
+    them in equal rounds of at least that many.
+    """
+    counts = itertools.count(max(micro_batches, pp))
+    return next(count for count in counts if vp == 1 or count % (count // pp) == 0)
 
 
 def _micro_batch(rows: int, seq_len: int, stages: int) -> int:
@@ -68,17 +85,21 @@ def _micro_batch(rows: int, seq_len: int, stages: int) -> int:
 
 
 def _stages(options: TrainOptions, layers: int) -> tuple[range, ...]:
-    if options.pp > layers:
+    count = options.pp * options.vp
+    if options.vp > 1 and options.pp == 1:
         raise UsageError(
-            f"--pp {options.pp} is more than the model's {layers} layers. Each stage needs one."
+            f"--vp {options.vp} interleaves the stages of a pipeline. Add --pp, or leave it out."
         )
+    if count > layers:
+        asked = f"--pp {options.pp}" + f" x --vp {options.vp}" * (options.vp > 1)
+        raise UsageError(f"{asked} is more than the model's {layers} layers. Each stage needs one.")
     given = comma_separated(options.stage_layers)
     if not given:
-        return tuple(even_share(layers, options.pp, stage) for stage in range(options.pp))
-    counts = [int(count) if count.isdecimal() else 0 for count in given]
-    if len(counts) != options.pp or sum(counts) != layers or 0 in counts:
+        return tuple(even_share(layers, count, stage) for stage in range(count))
+    counts = [int(each) if each.isdecimal() else 0 for each in given]
+    if len(counts) != count or sum(counts) != layers or 0 in counts:
         raise UsageError(
-            f"--stage-layers {','.join(given)} must give each of the {options.pp} stages at least "
+            f"--stage-layers {','.join(given)} must give each of the {count} stages at least "
             f"one layer, and add up to the model's {layers}."
         )
     return tuple(itertools.starmap(range, itertools.pairwise([0, *itertools.accumulate(counts)])))

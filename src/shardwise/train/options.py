@@ -136,9 +136,15 @@ class TrainOptions:
     dp: int | None = option(
         None, "Data-parallel degree (default: the least that fits).", least=1, most=MOST_RANKS
     )
+    replicas: int = option(
+        1, "Groups of dp ranks that each hold all the weights (HSDP).", least=1, most=MOST_RANKS
+    )
+    cp: int = option(
+        1, "Context-parallel degree: ranks that split each row's tokens.", least=1, most=MOST_RANKS
+    )
     tp: int = option(1, "Tensor-parallel degree.", least=1, most=MOST_RANKS)
     ep: int = option(
-        1, "Expert-parallel degree, within a stage's dp x tp ranks.", least=1, most=MOST_RANKS
+        1, "Expert-parallel degree, within a stage's dp x cp x tp ranks.", least=1, most=MOST_RANKS
     )
     etp: int | None = option(
         None,
@@ -146,9 +152,12 @@ class TrainOptions:
         least=1,
         most=MOST_RANKS,
     )
-    pp: int = option(1, "Pipeline stages.", least=1, most=MOST_RANKS)
+    pp: int = option(1, "Pipeline-parallel degree.", least=1, most=MOST_RANKS)
+    vp: int = option(
+        1, "Stages that each pipeline rank holds, interleaved.", least=1, most=MOST_RANKS
+    )
     stage_layers: tuple[str, ...] = option(
-        (), "Layers in each stage, with commas (default: as even as possible)."
+        (), "Layers in each of the pp x vp stages, with commas (default: as even as possible)."
     )
     sequence_parallel: bool = option(False, "Also split activations between blocks over tp.")
     micro_batch: int | None = option(
@@ -162,6 +171,9 @@ class TrainOptions:
 
     save_every: int = option(500, "Steps between checkpoints.", least=1)
     keep: int = option(2, "Checkpoints to keep.", least=1)
+    background_save: bool = option(
+        True, "Write checkpoints while training goes on, from a copy in the host's memory."
+    )
     stop_at: int | None = option(None, "Save and stop after this step.", least=1)
     time_limit: float | None = option(None, "Save and stop after this many seconds.", least=0)
     timeout: float = option(1800.0, "Seconds that a rank waits for another.", least=1, most=10**9)

@@ -59,8 +59,8 @@ class _Worker:
 def check_process_count(count: int) -> None:
     if count > (most := max(_MOST_PROCESSES, os.cpu_count() or 1)):
         raise UsageError(
-            f"dp x tp x pp is {count:,} processes, past the limit of {most} on this machine. Lower "
-            "the degrees, or start the run on several machines with torchrun."
+            f"dp x cp x tp x pp is {count:,} processes, past the limit of {most} on this machine. "
+            "Lower the degrees, or start the run on several machines with torchrun."
         )
 
 

@@ -146,7 +146,7 @@ def _check_options(
             f"{_MOST_BATCH_TOKENS:,} tokens a step."
         )
     if not world_size:
-        check_process_count((options.dp or 1) * options.tp * options.pp)
+        check_process_count((options.dp or 1) * options.cp * options.tp * options.pp)
 
 
 def _check_positions(spec: TrainSpec) -> None:
@@ -165,8 +165,8 @@ def _check_positions(spec: TrainSpec) -> None:
 
 def _check_fsdp(spec: TrainSpec) -> None:
     dims = spec.dims
-    has_replicas = dims.dp > 1 or (spec.experts and dims.tp > dims.ep * dims.etp)
-    if spec.options.held_encoding and has_replicas and not compat.FSDP_TAKES_INTEGERS:
+    is_sharded = dims.shards > 1 or (spec.experts and dims.expert_shards > 1)
+    if spec.options.held_encoding and is_sharded and not compat.FSDP_TAKES_INTEGERS:
         raise UsageError(
             f"FSDP2 cannot shard quantized weights in torch {torch.__version__}. Install torch "
             "2.12 or later, or use --tp or --pp in place of --dp."
