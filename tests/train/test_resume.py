@@ -11,7 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from shardwise import UsageError, convert_checkpoint
 from shardwise.train.faults import RunFailed
-from shardwise.train.job import saving
+from shardwise.train.job.checkpoints import saving
 from shardwise.train.job.folder import RunFolder
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column, write_samples
 

@@ -20,6 +20,7 @@ from shardwise.errors import UsageError
 from shardwise.tensor.comm.together import on_first_rank, together
 from shardwise.train.faults import RunFailed, describe_failure
 from shardwise.train.job.best import best_checkpoint, export_best
+from shardwise.train.job.checkpoints.restoring import newest_state
 from shardwise.train.job.export.results import (
     adopt_earlier_results,
     draw_picture,
@@ -33,7 +34,6 @@ from shardwise.train.job.loop import evaluate_rank, train_rank
 from shardwise.train.job.metrics import read_metrics
 from shardwise.train.job.report.reporter import Callback, Reporter
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import newest_state
 from shardwise.train.job.settings import check_unchanged
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals

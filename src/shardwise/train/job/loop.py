@@ -12,11 +12,13 @@ import torch.distributed as dist
 from shardwise.checkpoint.engine.output import Progress
 from shardwise.tensor.comm.together import on_first_rank
 from shardwise.train.job.best import best_checkpoint
+from shardwise.train.job.checkpoints.pieces import file_size
+from shardwise.train.job.checkpoints.restoring import find_stored, restore
+from shardwise.train.job.checkpoints.saving import save
 from shardwise.train.job.preflight import try_saving
 from shardwise.train.job.reference import keep_reference, load_reference
 from shardwise.train.job.report.reporter import Reporter, Silent
 from shardwise.train.job.run import Run
-from shardwise.train.job.saving import file_size, find_stored, restore, save
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
 from shardwise.train.tally import Tally
 from shardwise.train.trainer import Record, Trainer

@@ -18,6 +18,7 @@ from shardwise.errors import UsageError, require
 from shardwise.model.configs import setting
 from shardwise.options import flag
 from shardwise.paths import expanded
+from shardwise.train.job.checkpoints.restoring import newest_state
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.inputs.assets import make_assets
 from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_datasets, sources_of
@@ -25,7 +26,6 @@ from shardwise.train.job.inputs.model import StartingModel, find_reference
 from shardwise.train.job.inputs.unlearned import unlearned_tokens
 from shardwise.train.job.launch import check_process_count, warm_up
 from shardwise.train.job.run import Run, as_stored, starting_tensors
-from shardwise.train.job.saving import newest_state
 from shardwise.train.options import TrainOptions
 from shardwise.train.own_code import fingerprint
 from shardwise.train.spec import TrainSpec
