@@ -14,7 +14,7 @@ from benchmarks import harness
 from benchmarks.training import CPU, Contender, race, serve
 from shardwise.data import DataOptions
 from shardwise.data.read.sources import Named
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.options import TrainOptions
 from shardwise.train.start.initial import fill_parameters

@@ -15,7 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks import harness
 from benchmarks.gpu_report import DEVICE, report
 from shardwise.data import Batch, Dataset
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.trainer import Trainer
 from shardwise.train.trials.trial import tried_spec

@@ -18,7 +18,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, BitsAndBytesConfig
 from benchmarks import harness
 from shardwise.checkpoint import open_model
 from shardwise.data import Batch, Dataset
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from shardwise.train.options import TrainOptions
 from shardwise.train.quantized import parts
 from shardwise.train.start.initial import fill_parameters, initial_tensors

@@ -27,8 +27,8 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from shardwise.train.job.launch import PRELOADED
-from shardwise.train.job.worker import share_cores
+from shardwise.train.job.processes.launch import PRELOADED
+from shardwise.train.job.processes.worker import share_cores
 
 MAX_WORLD_SIZE = 8
 # A process has one fork server, which this pool and the trainer's launcher share.

@@ -15,7 +15,7 @@ import torch
 from nbclient import NotebookClient
 
 import shardwise as sw
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from tests.train.common import DEFAULTS, DENSE, assert_same_trajectory, column, metrics
 
 OBJECTIVE = """

@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.train.faults import RunFailed
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from tests.train.common import DENSE, MOE, assert_same_trajectory, column
 
 LONG = {"steps": 60, "schedule": "constant", "warmup": 0}

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from shardwise.parallel.state import gradient_norm
 from shardwise.plan.report import table
 from shardwise.tensor.comm.together import together
-from shardwise.train.job.launch import launch
+from shardwise.train.job.processes.launch import launch
 from shardwise.train.spec import TrainSpec
 from shardwise.train.start.initial import fill_parameters, load_buffers
 from shardwise.train.trainer import Trainer

@@ -29,16 +29,16 @@ from shardwise.train.job.export.results import (
     needs_own_base,
 )
 from shardwise.train.job.inputs.datasets import InMemory
-from shardwise.train.job.launch import launch
 from shardwise.train.job.loop import evaluate_rank, train_rank
 from shardwise.train.job.metrics import read_metrics
+from shardwise.train.job.processes.launch import launch
+from shardwise.train.job.processes.worker import Served, join_group
 from shardwise.train.job.report.reporter import Callback, Reporter
 from shardwise.train.job.run import Run
 from shardwise.train.job.settings import check_unchanged
 from shardwise.train.job.setup import prepare_run
 from shardwise.train.job.stopping import Ending, Outcome, abandon, handling_stop_signals
 from shardwise.train.job.summary import remark_on_validation, summarize
-from shardwise.train.job.worker import Served, join_group
 from shardwise.train.options import TrainOptions
 from shardwise.train.own_code import pickled_by_value
 from shardwise.train.result import TrainResult

@@ -24,7 +24,7 @@ from shardwise.train.job.inputs.assets import make_assets
 from shardwise.train.job.inputs.datasets import Datasets, InMemory, load_datasets, sources_of
 from shardwise.train.job.inputs.model import StartingModel, find_reference
 from shardwise.train.job.inputs.unlearned import unlearned_tokens
-from shardwise.train.job.launch import check_process_count, warm_up
+from shardwise.train.job.processes.launch import check_process_count, warm_up
 from shardwise.train.job.run import Run, as_stored, starting_tensors
 from shardwise.train.options import TrainOptions
 from shardwise.train.own_code import fingerprint

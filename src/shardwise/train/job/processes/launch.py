@@ -28,15 +28,15 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from shardwise.errors import UsageError
 from shardwise.train.faults import RunFailed
+from shardwise.train.job.processes.worker import Report, join_group, serve
 from shardwise.train.job.stopping import STOP_SIGNALS, handling_stop_signals
-from shardwise.train.job.worker import Report, join_group, serve
 
 T = TypeVar("T")
 
 # Workers fork from one process that has imported these, so the import is paid for once.
 PRELOADED = [
     "shardwise.train.job.loop",
-    "shardwise.train.job.worker",
+    "shardwise.train.job.processes.worker",
     "torch.distributed.fsdp",
     "transformers.models.auto.modeling_auto",
     "transformers.modeling_utils",
