@@ -147,7 +147,7 @@ def test_with_no_whole_checkpoint_the_run_does_not_start_over(shop, stopped):
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(shop, stopped, monkeypatch):
-    def write_to_a_full_device(folder, rank, pieces):
+    def write_to_a_full_device(folder, *_):
         (folder / "rank-00000.safetensors").write_bytes(b"half")
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 

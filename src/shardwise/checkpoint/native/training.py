@@ -8,7 +8,7 @@ import json
 import math
 import os
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
@@ -53,8 +53,16 @@ Record = dict[str, Any]
 """What a rank wrote, as plain data for whoever writes the manifest."""
 
 
-def write_rank(folder: str | os.PathLike[str], rank: int, pieces: Iterable[Piece]) -> Record:
-    """Write a rank's file through to the disk. Give each element to one rank only."""
+def write_rank(
+    folder: str | os.PathLike[str],
+    rank: int,
+    pieces: Iterable[Piece],
+    count: Callable[[int], None] | None = None,
+) -> Record:
+    """Write a rank's file through to the disk. Give each element to one rank only.
+
+    `count` gets the size of each block that is written, and may raise to stop the writing.
+    """
     file = f"rank-{rank:05d}.safetensors"
     tensors: dict[str, LazyTensor] = {}
     entries: dict[str, dict[str, Any]] = {}
@@ -81,7 +89,7 @@ def write_rank(folder: str | os.PathLike[str], rank: int, pieces: Iterable[Piece
             offset += tensor.nbytes
 
     size = len(header) + sum(tensor.nbytes for tensor in tensors.values())
-    write_file(Path(folder) / file, Content(size, write))
+    write_file(Path(folder) / file, Content(size, write), count)
     summary = {"size": size, "checked": len(header), "crc32": crc32([header])}
     return {"file": file, "summary": summary, "pieces": list(entries.values())}
 

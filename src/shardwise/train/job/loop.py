@@ -11,10 +11,11 @@ import torch.distributed as dist
 
 from shardwise.checkpoint.engine.output import Progress
 from shardwise.tensor.comm.together import on_first_rank
+from shardwise.train.faults import RunFailed
 from shardwise.train.job.best import best_checkpoint
 from shardwise.train.job.checkpoints.pieces import file_size
 from shardwise.train.job.checkpoints.restoring import find_stored, restore
-from shardwise.train.job.checkpoints.saving import save
+from shardwise.train.job.checkpoints.saving import Saver
 from shardwise.train.job.preflight import try_saving
 from shardwise.train.job.reference import keep_reference, load_reference
 from shardwise.train.job.report.reporter import Reporter, Silent
@@ -41,22 +42,8 @@ def train_rank(run: Run, started: float, reporter: Reporter) -> Outcome:
         report.begin(step)
         before = _validate(run, trainer) if step == 0 else {}
         report.validated(before)
-        lowest, _ = on_first_rank(trainer.mesh, lambda: best_checkpoint(run)) or (math.inf, 0)
-        while (ending := ending or _planned_ending(run, step)) is None:
-            step += 1
-            record = trainer.train_step(run.dataset, step)
-            if step == 1:
-                record |= {f"initial_{name}": value for name, value in before.items()}
-            if step % run.options.eval_every == 0 or step == run.steps:
-                record |= _validate(run, trainer)
-            ending, loss = vote(report.step(record)), record.get("eval_loss")
-            ending = Ending.FINISHED if step == run.steps else ending or _planned_ending(run, step)
-            is_best = run.options.keep_best and loss is not None and loss < lowest
-            lowest = record["eval_loss"] if is_best else lowest
-            if ending or is_best or step % run.options.save_every == 0:
-                report.sync()
-                save(run, trainer, step, loss, is_best)
-        return Outcome(step, ending)
+        with Saver(run, trainer, step) as saver:
+            return _train(run, trainer, saver, report, vote, step, before)
 
 
 def evaluate_rank(run: Run, reporter: Reporter) -> Record:
@@ -111,6 +98,41 @@ def _restore(
     if not (ending or has_weights):
         restore(run, trainer, stored, functools.partial(report.progress, _LOADING))
     return step, ending
+
+
+def _train(
+    run: Run,
+    trainer: Trainer,
+    saver: Saver,
+    report: Reporter | Silent,
+    vote: _Vote,
+    step: int,
+    before_training: Record,
+) -> Outcome:
+    """The steps after `step`."""
+    lowest, _ = on_first_rank(trainer.mesh, lambda: best_checkpoint(run)) or (math.inf, 0)
+    ending = _planned_ending(run, step)
+    while ending is None:
+        step += 1
+        try:
+            record = trainer.train_step(run.dataset, step)
+        except RunFailed:
+            saver.finish()  # All ranks have seen the same loss, and the run will go on from here.
+            raise
+        saver.advance()
+        if step == 1:
+            record |= {f"initial_{name}": value for name, value in before_training.items()}
+        if step % run.options.eval_every == 0 or step == run.steps:
+            record |= _validate(run, trainer)
+            saver.advance()
+        ending, loss = vote(report.step(record)), record.get("eval_loss")
+        ending = Ending.FINISHED if step == run.steps else ending or _planned_ending(run, step)
+        is_best = run.options.keep_best and loss is not None and loss < lowest
+        lowest = record["eval_loss"] if is_best else lowest
+        if ending or is_best or step % run.options.save_every == 0:
+            report.sync()
+            saver.save(step, loss, is_best, waits=ending is not None)
+    return Outcome(step, ending)
 
 
 def _validate(run: Run, trainer: Trainer, progress: Progress | None = None) -> Record:

@@ -45,7 +45,7 @@ def find_stored(run: Run, trainer: Trainer) -> StoredTraining | None:
 
 def restore(run: Run, trainer: Trainer, stored: StoredTraining | None, progress: Progress) -> None:
     """Fills the weights and the optimizer."""
-    load_buffers(trainer.stage, run.initial)
+    load_buffers(trainer.stages, run.initial)
     if stored is None:
         fill_parameters(trainer.local_shards, run.initial, progress)
     else:
