@@ -60,7 +60,7 @@ def step(model, layers, micro_batches=1, tokens=TOKENS):
     data = _PackedRows(2 * rows, tokens, spec.sizes.vocabulary, packed=True)
     assumed = assumed_routing.set(AssumedRouting(spec.sizes, spec.dims, 1.0))
     for first in (0, rows):
-        trainer.stage.zero_grad()
+        trainer.stages[0].zero_grad()
         with recording() as events, record_collectives() as collectives:
             trainer.accumulate_gradients(data, list(range(first, first + rows)))
     assumed_routing.reset(assumed)

@@ -24,6 +24,9 @@ BOTH = [
     (MOE, {"pp": 3, "micro_batch": 4}),
     (DENSE, {"dp": 2, "tp": 4, "recompute": True}),  # There are 3 KV heads.
     (MOE, {"micro_batch": 1}),
+    (MOE, {"cp": 4, "recompute": True}),  # It divides neither the rows nor the heads.
+    (DENSE, {"dp": 4, "replicas": 2, "micro_batch": 1}),
+    (DENSE, {"cp": 2, "tp": 2, "pp": 2, "sequence_parallel": True}),
     (DENSE, {"micro_batch": 4, "attention": "shardwise"}),
 ]
 ONE = [
@@ -39,6 +42,7 @@ ONE = [
     (MOE, {"tp": 2, "etp": 1}),  # Only the experts have replicas.
     (MOE, {"tp": 2, "etp": 1, "pp": 2, "sequence_parallel": True}),
     (MOE, {"ep": 2, "dp": 2, "tp": 2, "pp": 2}),
+    (MOE, {"replicas": 2, "cp": 3, "ep": 3}),
 ]
 EVERY = [*((family, layout) for family in (DENSE, MOE) for _, layout in BOTH), *ONE]
 CASES = [
@@ -133,3 +137,30 @@ def test_bf16_follows_fp32(shop, layout):
     assert column(out, "loss") == pytest.approx(column(expected, "loss"), rel=1e-2)
     assert column(out, "loss") != column(expected, "loss")
     assert column(out, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("family", "layout"),
+    [
+        (MOE, {"pp": 2, "vp": 2, "dp": 2, "ep": 2, "micro_batch": 1, "recompute": True}),
+        (DENSE, {"pp": 3, "vp": 2, "micro_batch": 1}),  # 7 rows make two rounds of 4.
+        *(
+            pytest.param(family, layout, marks=pytest.mark.exhaustive)
+            for family in (DENSE, MOE)
+            for layout in (
+                {"pp": 2, "vp": 3, "stage_layers": ("1,1,1,2,1,1",)},
+                {"pp": 2, "vp": 2, "cp": 2, "tp": 2, "sequence_parallel": True},
+                {"pp": 2, "vp": 2, "dp": 4, "replicas": 2},
+                {"pp": 2, "vp": 2, "replicas": 3, "micro_batch": 1},
+            )
+        ),
+    ],
+    ids=name_of,
+)
+def test_interleaved_stages(shop, family, layout):
+    model = shop.model(family, num_hidden_layers=7)
+    options = {"steps": 3, "batch": 7, "eps": 1e-4, "eval_data": (shop.held_out,), "eval_every": 2}
+    out, expected = shop.train(model, **options, **layout), shop.baseline(model, **options)
+    assert_same_trajectory(out, expected)
+    assert column(out, "expert_load") == column(expected, "expert_load")
+    assert_same_weights(out, expected)

@@ -37,7 +37,7 @@ def events_of(work):
 def second_step(spec, kept, layers_run):
     """Its gradients and its events. Stale gathered weights would show after the first's update."""
     (trainer, _), rows = new_trainer(spec, kept), rows_of(spec)
-    trainer.stage.model.config.num_hidden_layers = layers_run
+    trainer.stages[0].model.config.num_hidden_layers = layers_run
     trainer.train_step(rows, 1)
     events = events_of(lambda: trainer.accumulate_gradients(rows, list(range(5))))
     gradients = {shard.name: shard.local_grad for shard in trainer.local_shards}
@@ -74,7 +74,7 @@ def gathers_before_each_layer(spec):
         with record_function("attention"):
             pass
 
-    for layer in trainer.stage.model.layers:
+    for layer in trainer.stages[0].model.layers:
         layer.self_attn.register_forward_pre_hook(mark)
     events = events_of(lambda: trainer.accumulate_gradients(rows, list(range(5))))
     return [events[:at].count(GATHER) for at, name in enumerate(events) if name == "attention"]

@@ -12,7 +12,6 @@ from torch.nn import functional as F
 
 from shardwise.errors import UsageError
 from shardwise.model import documents
-from shardwise.ops.attention import attention
 from shardwise.ops.softmax import scaled_softmax
 
 # Arguments that eager attention does not read either. Its window comes from the mask.
@@ -113,9 +112,9 @@ def packed_attention(
             raise UsageError(f"its attention takes `{name}`")
     if dropout or not isinstance(attention_mask, CausalMask):
         raise UsageError("its attention has a mask of its own")
-    packing = documents.current.get().packing(attention_mask.chunk)
-    rows, _heads, length, _size = query.shape
+    batch, (rows, _heads, length, _size) = documents.current.get(), query.shape
     q, k, v = (x_BASD.transpose(1, 2).flatten(0, 1) for x_BASD in (query, key, value))
-    window, scale = attention_mask.window, scaling or None
-    out = attention(q, k, v, packing, scale=scale, window=window, sink=s_aux, softcap=softcap)
+    options = {"scale": scaling or None, "window": attention_mask.window, "softcap": softcap}
+    packing = batch.packing(attention_mask.chunk)
+    out = batch.shard.attention(q, k, v, packing, rows, sink=s_aux, **options)
     return out.unflatten(0, (rows, length)), None

@@ -8,11 +8,13 @@ import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from shardwise.ops.attention import attention
 from shardwise.ops.attention.packing import Packing
 from shardwise.rules.registry import map_tensors
 
@@ -20,11 +22,40 @@ from shardwise.rules.registry import map_tensors
 _PADDING_PIECE = 32
 
 
+@dataclass(frozen=True)
+class SequenceShard:
+    """Which of `count` equal stretches of each row a model runs on. This class is for one only."""
+
+    index: int
+    count: int
+
+    def of(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Its part of whole rows."""
+        length = x.shape[dim] // self.count
+        return x.narrow(dim, self.index * length, length) if self.count > 1 else x
+
+    def gather(self, x: Tensor, dim: int = 1) -> Tensor:
+        """Whole rows. The gradients that the shards give them add up."""
+        return x
+
+    def sum(self, x: Tensor, cause: str) -> Tensor:
+        """Over the shards, all of which must use the sum alike."""
+        return x
+
+    def attention(
+        self, q: Tensor, k: Tensor, v: Tensor, packing: Packing, rows: int, **options: Any
+    ) -> Tensor:
+        return attention(q, k, v, packing, **options)
+
+
+WHOLE_ROWS = SequenceShard(0, 1)
+
+
 class Documents:
     """For each row, the lengths of its documents and then that of its padding, which may be 0."""
 
-    def __init__(self, rows: Sequence[Sequence[int]]) -> None:
-        self.rows = rows
+    def __init__(self, rows: Sequence[Sequence[int]], shard: SequenceShard = WHOLE_ROWS) -> None:
+        self.rows, self.shard = rows, shard
         self._packings: dict[int | None, Packing] = {}
 
     def packing(self, chunk: int | None = None) -> Packing:

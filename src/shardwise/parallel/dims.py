@@ -52,6 +52,13 @@ class ParallelDims:
         """A rank's place among those that split layers (pp), rows (dp), tokens (cp) or weights."""
         return self.mesh.coordinate(rank)[self.mesh.axis(axis)]
 
+    def weight_mesh(self, rank: int, device_type: str | None = None) -> Mesh:
+        """The ranks that hold this one's layers. To a weight, other tokens are just other data."""
+        ranks = self.mesh.submesh(rank, "dp", "cp", "tp").ranks
+        return Mesh(
+            device=device_type, ranks=ranks, replica=self.replicas, dp=self.shards, tp=self.tp
+        )
+
     def stages_of(self, rank: int) -> range:
         return range(self.index(rank, "pp"), len(self.stages), self.pp)
 

@@ -43,9 +43,11 @@ class FsdpSchedule:
     def before_backward(self, *, is_last: bool) -> None:
         """Not for a pipeline, whose schedule keeps everything whole until the step ends."""
         reduces = is_last or self._kept < Unsharded.GRADIENTS
-        for unit in self._units if self._kept else ():
-            unit.set_reshard_after_backward(is_last, recurse=False)
+        for unit in self._units:
+            unit.set_reshard_after_backward(is_last or not self._kept, recurse=False)
             unit.set_requires_gradient_sync(reduces, recurse=False)
+            # Between replicas, whose links are the slowest, gradients travel once a step.
+            unit.set_requires_all_reduce(is_last, recurse=False)
 
     def reshard(self) -> None:
         """After forward passes that have no backward pass."""

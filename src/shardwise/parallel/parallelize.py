@@ -110,11 +110,15 @@ def distribute(
     fsdp: bool = True,
     layers: Sequence[str] | None = None,
     outside_fsdp: Collection[str] = (),
+    replicas: Mesh | None = None,
 ) -> None:
-    """`parallelize` with every choice made. Modules and parameters go by their names."""
+    """`parallelize` with every choice made. Modules and parameters go by their names.
+
+    `mesh` is one replica's. `replicas` has this rank, and those in its place in the others.
+    """
     parameter = next(model.parameters(), torch.empty(0))
     rank = current_rank(mesh, meta=parameter.is_meta)
-    replicas = _along(mesh, rank, [_DATA_AXIS] if _DATA_AXIS in mesh.names else [], _DATA_AXIS)
+    data_mesh = _along(mesh, rank, [_DATA_AXIS] if _DATA_AXIS in mesh.names else [], _DATA_AXIS)
     tensor_mesh = _along(mesh, rank, _model_axes(mesh), "tp")
     modules = {path: model.get_submodule(path) for path in experts}
     # The mesh of the experts comes first, so that a refusal leaves the model as it was.
@@ -138,7 +142,7 @@ def distribute(
             module,
             group=expert_ranks.submesh(rank, "ep", "etp"),
             tensor_mesh=tensor_mesh,
-            gradient_scale=1 / replicas.size if average else 1.0,
+            gradient_scale=1 / data_mesh.size if average else 1.0,
         )
         layouts |= {f"{path}.{name}": layout for name, layout in own.items()}
     record_layouts(model, mesh, layouts)
@@ -148,11 +152,12 @@ def distribute(
         return
     shard_over_data(
         model,
-        replicas,
+        data_mesh,
         dict.fromkeys(modules.values(), expert_ranks.submesh(rank, "expert_dp")),
         device_type=mesh.device or ("cpu" if parameter.is_meta else parameter.device.type),
         compute_dtype=compute_dtype,
         average=average,
+        offsets=[other - rank for other in replicas.ranks] if replicas else [0],
         layers=None if layers is None else [model.get_submodule(path) for path in layers],
         outside=[p for name, p in model.named_parameters() if name in outside_fsdp],
     )

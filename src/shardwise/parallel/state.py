@@ -175,6 +175,7 @@ def _after_fsdp(part: Part, parameter: Tensor) -> Part:
     """FSDP2 cuts as `torch.chunk` does: equal lengths, and the last ranks go short."""
     if not _is_cut_by_fsdp(parameter):
         return part
-    placement: Any = parameter.placements[0]
-    length = math.ceil(parameter.shape[placement.dim] / parameter.device_mesh.size())
-    return part.narrow(placement.dim, parameter.device_mesh.get_local_rank() * length, length)
+    mesh, axis = parameter.device_mesh, parameter.device_mesh.ndim - 1  # Replicas come first.
+    placement: Any = parameter.placements[axis]
+    length = math.ceil(parameter.shape[placement.dim] / mesh.size(axis))
+    return part.narrow(placement.dim, mesh.get_local_rank(axis) * length, length)

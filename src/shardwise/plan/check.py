@@ -100,7 +100,7 @@ def take_step(spec: TrainSpec, folder: Path) -> list[Step]:
     device, tensors = torch.device("cpu"), starting_tensors(spec, folder)
     trainer = Trainer(spec, dist.get_rank(), device)
     fill_parameters(trainer.local_shards, tensors)
-    load_buffers(trainer.stage, tensors)
+    load_buffers(trainer.stages, tensors)
     record = trainer.accumulate_gradients(rows_of(spec), list(range(spec.options.batch)))
     numbers = {"loss": record["loss"]}
     if spec.routed_layers:

@@ -211,6 +211,12 @@ class TrainSpec:
         return self.findings.survey
 
     @property
+    def own_mixing(self) -> set[str]:
+        """The modules that mix tokens and know nothing of documents, or of other ranks' tokens."""
+        is_apart = self.paths.packing == "apart"
+        return {*self.survey.mixers, *(self.survey.attention if is_apart else ())}
+
+    @property
     def compute_dtype(self) -> torch.dtype:
         return DTYPES[self.options.dtype_name]
 
@@ -294,6 +300,11 @@ def _arrange(
         raise UsageError(
             f"--pp needs layers that pass on only their hidden states, but in this model "
             f"{crossing}. Use --dp or --tp."
+        )
+    if options.cp > 1 and not findings.paths.attention:
+        raise UsageError(
+            "--cp splits rows around Shardwise's attention, which cannot stand in for this "
+            "model's own. Use --tp with --sequence-parallel."
         )
     if options.sequence_parallel and options.tp > 1 and findings.survey.has_custom_function:
         raise UsageError(

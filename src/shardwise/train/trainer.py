@@ -12,11 +12,10 @@ from torch import Tensor
 
 from shardwise.data import NO_LOSS, Batch, Dataset
 from shardwise.errors import UsageError
-from shardwise.layout import Mesh
+from shardwise.model.documents import WHOLE_ROWS
 from shardwise.ops import memory
-from shardwise.parallel.fsdp_schedule import FsdpSchedule
-from shardwise.parallel.pipeline_parallel import stage_of
-from shardwise.parallel.state import LocalShard, gradient_norm
+from shardwise.parallel.context_parallel import ContextShard
+from shardwise.parallel.state import gradient_norm
 from shardwise.tensor.comm.together import together
 from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.faults import RunFailed
@@ -25,7 +24,8 @@ from shardwise.train.optimizers.adamw import AdamW
 from shardwise.train.optimizers.muon import Muon, muon_weights
 from shardwise.train.optimizers.schedule import learning_rate
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stages.assembly import build_stage, compute_copies, outside_fsdp, stage_shards
+from shardwise.train.stages.assembly import build_stage, compute_copies, stage_shards
+from shardwise.train.stages.copies import Copies
 from shardwise.train.stages.micro_batch import MicroBatch, trimmed, unpaired
 from shardwise.train.stages.pipeline import Pipeline
 from shardwise.train.stages.samples import LogProbs, row_tokens, samples_of, trained_tokens
@@ -40,30 +40,34 @@ _OfShare = Callable[[list[int], Tensor, Tensor], Tensor]
 
 
 class Trainer:
-    """This rank's stage, with what it takes to train it. The weights start unfilled."""
+    """This rank's stages, with what it takes to train them. The weights start unfilled."""
 
     def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
         self.spec, self.rank, self.device = spec, rank, device
         if device.type == "cpu":
             memory.keep_freed_heap()
         self.mesh = spec.dims.mesh_on(device.type)
-        self.stage = build_stage(spec, rank, device)
-        self.local_shards = stage_shards(self.stage, rank)
+        dims = spec.dims
+        self.stages = [build_stage(spec, rank, device, index) for index in dims.stages_of(rank)]
+        self.local_shards = [each for stage in self.stages for each in stage_shards(stage, rank)]
         self._optimizers = self._make_optimizers()
         self.moments = {k: its for each in self._optimizers for k, its in each.moments.items()}
         """By kind, and then by the parameter's name."""
         self.references: dict[Dataset, Mapping[int, LogProbs]] = {}
         """The reference model's log-probabilities, by dataset and row."""
         self._objective = objective_of(spec.options)
-        self._compute_copies = compute_copies(self.stage)
-        self._stages = self.mesh.submesh(rank, "pp")
+        self._compute_copies = compute_copies(self.stages)
         self._everyone = Communicator.along(self.mesh, self.mesh.names, "metrics")
-        # Ranks along tp hold the same numbers.
-        self._reports = spec.dims.index(rank, "tp") == 0
-        layers = [self.stage.get_submodule(path) for path in self.stage.layer_paths]
-        self._fsdp = FsdpSchedule(self.stage, layers, kept_unsharded(spec, self._gpu_bytes()))
-        self._pipeline = Pipeline(self.stage, spec.dims, self._stages, self._fsdp)
-        self._copies = self._find_copies()
+        context = self.mesh.submesh(rank, "cp")
+        self._shard = (
+            ContextShard(dims.index(rank, "cp"), dims.cp, context) if dims.cp > 1 else WHOLE_ROWS
+        )
+        # Ranks along tp hold the same numbers. Those along cp hold the same of an objective.
+        self._reports = dims.index(rank, "tp") == 0
+        self._reports_samples = self._reports and self._shard.index == 0
+        kept = kept_unsharded(spec, self._gpu_bytes())
+        self._pipeline = Pipeline(self.stages, dims, self.mesh.submesh(rank, "pp"), kept)
+        self._copies = Copies(spec, self.local_shards, rank)
         self._work = Work.of(spec)
 
     def train_step(self, dataset: Dataset, step: int) -> Record:
@@ -114,7 +118,7 @@ class Trainer:
 
         def keep(share: list[int], logprobs: Tensor, _ids: Tensor) -> Tensor:
             pieces = logprobs.split([trained_tokens(dataset, row) for row in share])
-            own.update(zip(share, pieces, strict=True) if self._reports else ())
+            own.update(zip(share, pieces, strict=True) if self._reports_samples else ())
             return logprobs.sum()
 
         with self._evaluating():
@@ -139,13 +143,14 @@ class Trainer:
         if not segments:
             return [adamw]
         matrices = [held for held in self.local_shards if held.name in segments]
-        return [adamw, Muon(matrices, segments, spec, self.stage.mesh, self.rank, self.device)]
+        mesh = spec.dims.weight_mesh(self.rank, self.device.type)
+        return [adamw, Muon(matrices, segments, spec, mesh, self.rank, self.device)]
 
     @contextlib.contextmanager
     def _evaluating(self) -> Iterator[None]:
         with torch.no_grad(), self._compute_copies.in_use():
             yield
-        self._fsdp.reshard()
+        self._pipeline.reshard()
 
     def _add_gradients(
         self, dataset: Dataset, rows: list[int], batch: Batch, step: int
@@ -155,7 +160,7 @@ class Trainer:
         with self._compute_copies.in_use():
             scoring = self._scoring(scorer, dataset, step)
             micro_batches = self._run(dataset, rows, 1 / count, scoring)
-        self._sum_gradients_of_copies()
+        self._copies.sum_gradients()
 
         def losses() -> Record:
             (loss, balance, loads), layers = self._totals(micro_batches), self.spec.routed_layers
@@ -195,7 +200,9 @@ class Trainer:
 
     def _logged(self, scorer: Scorer | None) -> list[dict[str, tuple[float, int]]]:
         """By the objective, on each rank."""
-        return together(self.mesh, scorer.sums if self._reports else dict) if scorer else []
+        if scorer is None:
+            return []
+        return together(self.mesh, scorer.sums if self._reports_samples else dict)
 
     def _batch(self, dataset: Dataset, rows: list[int]) -> Batch:
         batch = dataset.batch(rows)
@@ -212,35 +219,9 @@ class Trainer:
             batch = self._batch(dataset, share)
             batch = trimmed(batch) if trims else batch
             objective = loss_of and functools.partial(loss_of, share)
-            micro_batches.append(MicroBatch(batch, self.device, objective))
+            micro_batches.append(MicroBatch(batch, self.device, objective, self._shard))
         self._pipeline.run(micro_batches, loss_scale)
         return micro_batches
-
-    def _find_copies(self) -> list[tuple[LocalShard, Communicator]]:
-        """Parameters that other ranks hold too, and that neither the rules nor FSDP2 sum."""
-        spec, stage, copies = self.spec, self.stage, []
-        shards = sorted(self.local_shards, key=lambda shard: shard.name)
-        trained = [shard for shard in shards if shard.parameter.requires_grad]
-        whole, replicas = outside_fsdp(spec), self.mesh.submesh(self.rank, "dp")
-        for shard in (shard for shard in trained if shard.name in whole):
-            copies.append((shard, Communicator.along(replicas, "dp", "unsharded parameter")))
-        if stage.is_first != stage.is_last:
-            home = functools.partial(
-                stage_of, structure=spec.structure, survey=spec.survey, stages=spec.dims.stages
-            )
-            tied = {name for alias, name in spec.aliases.items() if home(alias) != home(name)}
-            first, *_, last = self._stages.ranks
-            ends = Communicator.along(Mesh(ranks=[first, last], pp=2), "pp", "tied embedding")
-            copies += [(shard, ends) for shard in trained if shard.name in tied]
-        return copies
-
-    def _sum_gradients_of_copies(self) -> None:
-        for shard, comm in self._copies:
-            if shard.parameter.grad is None:
-                shard.parameter.grad = torch.zeros_like(shard.parameter)
-            grad = shard.local_grad
-            assert grad is not None
-            grad.copy_(comm.all_reduce(grad))
 
     def _totals(self, micro_batches: Sequence[MicroBatch]) -> tuple[float, float, list[list[int]]]:
         """Over the whole run: the summed loss, the summed balance loss, and each layer's load."""

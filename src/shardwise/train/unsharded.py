@@ -39,12 +39,12 @@ def _parameter_bytes(spec: TrainSpec) -> tuple[float, float, float]:
             trained = sum(map(math.prod, lora.factor_shapes(name, shape).values()))
         size = held.encoding.bytes_per_element if (held := spec.quantized.get(name)) else itemsize
         if within(name, spec.experts):
-            parts, replicas = dims.ep * dims.etp, dims.dp * dims.tp // (dims.ep * dims.etp)
+            parts, ranks = dims.ep * dims.etp, dims.expert_shards
         else:
-            parts, replicas = dims.tp if isinstance(spec.table.get(name), Shard) else 1, dims.dp
+            parts, ranks = dims.tp if isinstance(spec.table.get(name), Shard) else 1, dims.shards
         # A trained weight has a master, a gradient and two moments.
-        shards += (4 * _FP32 * trained + size * frozen) / (parts * replicas)
-        if replicas > 1:
+        shards += (4 * _FP32 * trained + size * frozen) / (parts * ranks)
+        if ranks > 1:
             weights += (itemsize * trained + size * frozen) / parts
             gradients += _FP32 * trained / parts
         elif itemsize < _FP32:
@@ -55,5 +55,6 @@ def _parameter_bytes(spec: TrainSpec) -> tuple[float, float, float]:
 def _activation_bytes(spec: TrainSpec) -> float:
     dims, options, layers = spec.dims, spec.options, spec.sizes.layers
     states = layers + _SAVED_A_LAYER if options.recompute else layers * _SAVED_A_LAYER
-    tokens = dims.micro_batch * spec.seq_len / (dims.tp if options.sequence_parallel else 1)
+    splits = dims.cp * (dims.tp if options.sequence_parallel else 1)
+    tokens = dims.micro_batch * spec.seq_len / splits
     return states * tokens * spec.sizes.hidden * spec.compute_dtype.itemsize

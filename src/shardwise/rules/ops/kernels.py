@@ -280,7 +280,7 @@ def _scaled_softmax(
 
 
 @declares(attention)
-def _attention(
+def attention_rule(
     op: Op, q: Tensor, k: Tensor, v: Tensor, lengths: Any, *, sink: Tensor | None = None, **_: Any
 ) -> Declaration:
     if (q.ndim, k.ndim, v.ndim) != (3, 3, 3) or not (q.shape[1] and k.shape[1]):

@@ -78,7 +78,7 @@ def load_reference(run: Run, trainer: Trainer, progress: Progress | None) -> Non
     assert run.reference
     is_own = run.reference is run.source
     tensors = run.initial if is_own else starting_tensors(run.spec, run.reference)[0]
-    load_buffers(trainer.stage, tensors)
+    load_buffers(trainer.stages, tensors)
     fill_parameters(trainer.local_shards, tensors, progress)
 
 

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+from collections.abc import Sequence
 
 import torch
 from torch import nn
@@ -18,18 +19,20 @@ from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.stage import Stage
 
 
-def build_stage(spec: TrainSpec, rank: int, device: torch.device) -> Stage:
-    """The stage with its parameters sharded and allocated, but not yet filled.
+def build_stage(
+    spec: TrainSpec, rank: int, device: torch.device, index: int | None = None
+) -> Stage:
+    """The rank's first stage, or that of `index`: sharded and allocated, but not yet filled.
 
     On the meta device, which FSDP2 refuses, they stay as FSDP2 would find them.
     """
-    stage = Stage(spec, rank, device)
-    casts = spec.compute_dtype != torch.float32
-    if stage.mesh.size > 1:
+    stage = Stage(spec, rank, device, spec.dims.stages_of(rank)[0] if index is None else index)
+    casts, mesh = spec.compute_dtype != torch.float32, spec.dims.weight_mesh(rank, device.type)
+    if (replica := mesh.submesh(rank, "dp", "tp")).size > 1:
         embedding = [spec.structure.embedding] if stage.is_first else []
         distribute(
             stage,
-            stage.mesh,
+            replica,
             {name: [placement] for name, placement in _placements(stage).items()},
             experts=stage.experts,
             layers=stage.layer_paths,
@@ -41,8 +44,9 @@ def build_stage(spec: TrainSpec, rank: int, device: torch.device) -> Stage:
             average=False,
             fsdp=device.type != "meta",
             outside_fsdp=outside_fsdp(spec),
+            replicas=mesh.submesh(rank, "replica"),
         )
-    _allocate(stage)
+    allocate(stage)
     return stage
 
 
@@ -54,26 +58,28 @@ def outside_fsdp(spec: TrainSpec) -> set[str]:
     return {name for name in names if not within(name, spec.experts)}
 
 
-def compute_copies(stage: Stage) -> ComputeCopies:
+def compute_copies(stages: Sequence[Stage]) -> ComputeCopies:
     """Of the parameters that compute in another dtype, and that FSDP2 does not cast."""
-    dtype, uncast = stage.spec.compute_dtype, outside_fsdp(stage.spec)
+    dtype, uncast = stages[0].spec.compute_dtype, outside_fsdp(stages[0].spec)
     masters = [
         shard.parameter
+        for stage in stages
         for shard in local_shards(stage)
         if shard.parameter.is_floating_point() and shard.parameter.dtype != dtype
         if not (shard.is_cut_by_fsdp or shard.name in uncast)
     ]
-    return ComputeCopies(stage, masters, dtype)
+    return ComputeCopies(nn.ModuleList(stages), masters, dtype)
 
 
 def stage_shards(stage: Stage, rank: int) -> list[LocalShard]:
     """Under their first names. A tied head on a stage of its own is a copy of the embedding."""
     spec, shards = stage.spec, []
-    copied = outside_fsdp(spec) if spec.dims.index(rank, "dp") else ()
+    replica, place, _ = spec.dims.weight_mesh(rank).coordinate(rank)
+    copied = outside_fsdp(spec) if place else ()
     for shard in local_shards(stage):
         name = spec.aliases.get(shard.name, shard.name)
         is_home = stage_of(name, spec.structure, spec.survey, spec.dims.stages) == stage.index
-        is_first = shard.is_first_copy and is_home and name not in copied
+        is_first = shard.is_first_copy and is_home and name not in copied and not replica
         shards.append(dataclasses.replace(shard, name=name, is_first_copy=is_first))
     return shards
 
@@ -89,7 +95,7 @@ def _placements(stage: Stage) -> dict[str, Placement]:
     return placements
 
 
-def _allocate(stage: Stage) -> None:
+def allocate(stage: Stage) -> None:
     spec, names = stage.spec, collections.defaultdict(list)
     for name, parameter in stage.named_parameters(remove_duplicate=False):
         names[parameter].append(name)

@@ -85,7 +85,7 @@ class Head:
         """`logits` is what the model returned."""
         if batch.objective is None:
             return self._cross_entropy(logits, batch, "sum")
-        return batch.objective(-self._cross_entropy(logits, batch, "none"), batch.targets)
+        return batch.objective_loss(-self._cross_entropy(logits, batch, "none"))
 
     def _cross_entropy(self, logits: Tensor, batch: MicroBatch, reduction: str) -> Tensor:
         if self._mode == "whole":

@@ -1,13 +1,14 @@
 """Runs a step's micro-batches through the stages."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleInterleaved1F1B
 
 from shardwise.layout import Mesh
 from shardwise.parallel.dims import ParallelDims
-from shardwise.parallel.fsdp_schedule import FsdpSchedule
+from shardwise.parallel.fsdp_schedule import FsdpSchedule, Unsharded
 from shardwise.tensor.comm.groups import process_group
 from shardwise.train.stages.micro_batch import MicroBatch
 from shardwise.train.stages.stage import Stage
@@ -16,34 +17,49 @@ from shardwise.train.stages.stage import Stage
 class Pipeline:
     """Adds to the gradients when they are enabled, and only evaluates when they are not."""
 
-    def __init__(self, stage: Stage, dims: ParallelDims, stages: Mesh, fsdp: FsdpSchedule) -> None:
-        self._stage, self._fsdp = stage, fsdp
-        # The schedule wants inputs and targets to split, but the stage has the micro-batches.
-        self._placeholder = torch.zeros(dims.micro_batches, dtype=torch.int64, device=stage.device)
+    def __init__(
+        self, stages: Sequence[Stage], dims: ParallelDims, ranks: Mesh, kept: Unsharded
+    ) -> None:
+        self._stages = stages
+        self._fsdp = [
+            FsdpSchedule(stage, list(map(stage.get_submodule, stage.layer_paths)), kept)
+            for stage in stages
+        ]
+        # The schedule wants inputs and targets to split, but the stages have the micro-batches.
+        device = stages[0].device
+        self._placeholder = torch.zeros(dims.micro_batches, dtype=torch.int64, device=device)
         self._schedule = None
         if dims.pp > 1:
-            self._schedule = Schedule1F1B(
-                _pipeline_stage(stage, stages),
+            wrapped: Any = [_pipeline_stage(stage, len(dims.stages), ranks) for stage in stages]
+            kind = ScheduleInterleaved1F1B if dims.vp > 1 else Schedule1F1B
+            self._schedule = kind(
+                wrapped if dims.vp > 1 else wrapped[0],
                 dims.micro_batches,
                 loss_fn=lambda loss, _target: loss,
                 scale_grads=False,
             )
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
-        self._stage.begin_step(micro_batches, loss_scale)
+        for stage in self._stages:
+            stage.begin_step(micro_batches, loss_scale)
         if self._schedule is None:
             for batch in micro_batches:
-                loss = self._stage(self._placeholder)
+                loss = self._stages[0](self._placeholder)
                 if torch.is_grad_enabled():
-                    self._fsdp.before_backward(is_last=batch is micro_batches[-1])
+                    self._fsdp[0].before_backward(is_last=batch is micro_batches[-1])
                     loss.backward()
             return
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
-        inputs = [self._placeholder] if self._stage.is_first else []
+        inputs = [self._placeholder] if self._stages[0].is_first else []
         run(*inputs, target=self._placeholder, return_outputs=False)
 
+    def reshard(self) -> None:
+        """After forward passes that have no backward pass."""
+        for fsdp in self._fsdp:
+            fsdp.reshard()
 
-def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
+
+def _pipeline_stage(stage: Stage, count: int, ranks: Mesh) -> PipelineStage:
     """With shapes given, torch runs no trial step to find them."""
     hidden = torch.empty(
         stage.boundary_shape, dtype=stage.spec.hidden_state.dtype, device="meta", requires_grad=True
@@ -53,9 +69,9 @@ def _pipeline_stage(stage: Stage, stages: Mesh) -> PipelineStage:
     return PipelineStage(
         stage,
         stage.index,
-        stages.size,
+        count,
         stage.device,
         input_args=placeholder if stage.is_first else hidden,
         output_args=loss if stage.is_last else hidden,
-        group=process_group(stages),
+        group=process_group(ranks),
     )

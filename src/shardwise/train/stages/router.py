@@ -42,7 +42,7 @@ class RouterHook:
             scores = (
                 scores.softmax(2) if self._router.is_softmax else normalize(scores.sigmoid(), 1, 2)
             )
-            loss = _balance_loss(scores, counts_BE, batch.real)
+            loss = _balance_loss(scores, counts_BE, batch)
         # A looped layer runs several times. What is recomputed has been counted.
         if not compat.in_backward():
             losses, loads = batch.balance_losses, batch.expert_loads
@@ -62,10 +62,17 @@ def _counts(ids_TK: Tensor, real_BS: Tensor, experts: int) -> Tensor:
     return counted.new_zeros(rows, experts + 1).scatter_add_(1, ids, counted)[:, :experts]
 
 
-def _balance_loss(probabilities_BSE: Tensor, counts_BE: Tensor, real_BS: Tensor) -> Tensor:
-    """The Switch Transformer loss of each row's real tokens, summed."""
-    mass_BE = (probabilities_BSE * real_BS[:, :, None]).sum(dim=1)
-    tokens_B = real_BS.sum(dim=1).clamp(min=1)
+def _balance_loss(probabilities_BSE: Tensor, counts_BE: Tensor, batch: MicroBatch) -> Tensor:
+    """The Switch Transformer loss of each row's real tokens, summed.
+
+    It is linear in the probabilities, so with whole rows' counts the shards' losses add up to it.
+    """
+    mass_BE = (probabilities_BSE * batch.real[:, :, None]).sum(dim=1)
+    tokens_B = batch.real.sum(dim=1)
+    if batch.shard.count > 1:
+        both = batch.shard.sum(torch.cat([counts_BE, tokens_B[:, None]], 1), "router counts")
+        counts_BE, tokens_B = both[:, :-1], both[:, -1]
+    tokens_B = tokens_B.clamp(min=1)
     return counts_BE.shape[1] * ((counts_BE * mass_BE).sum(dim=1) / tokens_B**2).sum()
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -18,6 +19,7 @@ from shardwise.model.experts import experts_forward
 from shardwise.model.fusion import fuse
 from shardwise.model.quantized import hold_quantized
 from shardwise.ops import memory
+from shardwise.parallel.context_parallel import run_on_whole_rows
 from shardwise.parallel.pipeline_parallel import StageEnd, cut_stage, remove_tensors
 from shardwise.rules import operands_of
 from shardwise.rules.registry import map_tensors
@@ -39,24 +41,22 @@ _LAYERS_A_TRIM = 3
 class Stage(nn.Module):
     """Built on the meta device. Its parameters keep the names that they have in the whole model."""
 
-    def __init__(self, spec: TrainSpec, rank: int, device: torch.device) -> None:
+    def __init__(self, spec: TrainSpec, rank: int, device: torch.device, index: int) -> None:
         super().__init__()
         dims, structure = spec.dims, spec.structure
         self.spec, self.device = spec, device
-        self.index = dims.index(rank, "pp")
-        self.is_first, self.is_last = self.index == 0, self.index == dims.pp - 1
+        self.index, self.is_first, self.is_last = index, index == 0, index == len(dims.stages) - 1
         self.layer_paths = [structure.layers[index] for index in dims.stages[self.index]]
         self.experts = [e for e in spec.experts if structure.layer_of(e) in dims.stages[self.index]]
         self._micro_batches: Iterator[MicroBatch] = iter(())
         self._loss_scale = 1.0
         self._received: list[Tensor] = []
 
-        self.mesh = dims.mesh_on(device.type).submesh(rank, "dp", "tp")
-        tensor_mesh = self.mesh.submesh(rank, "tp")
+        tensor_mesh = dims.mesh_on(device.type).submesh(rank, "tp")
         self._boundary = Layout(
             (
                 dims.micro_batch * spec.row_parts,
-                spec.seq_len // spec.row_parts,
+                math.ceil(spec.seq_len // spec.row_parts / dims.cp),
                 *spec.hidden_state.shape,
             ),
             tensor_mesh,
@@ -95,7 +95,8 @@ class Stage(nn.Module):
         """From the previous stage's hidden states to this one's; on the last, to a scaled loss."""
         batch = next(self._micro_batches)
         # A row of one document has the model's own positions, wherever those start.
-        positions = {} if self.spec.paths.packing == "off" else {"position_ids": batch.position_ids}
+        is_alone = self.spec.paths.packing == "off" and batch.shard.count == 1
+        positions = {} if is_alone else {"position_ids": batch.position_ids}
         if not self.is_first:
             self._received[:] = [self._tagged(entering)]
         try:
@@ -104,7 +105,8 @@ class Stage(nn.Module):
         except StageEnd as end:
             return self._untagged(end.hidden)
         loss = self._head.summed_loss(output.logits, batch)
-        batch.loss = loss.detach()
+        if batch.objective is None or batch.shard.index == 0:  # All shards run an objective whole.
+            batch.loss = loss.detach()
         return loss * self._loss_scale
 
     def _tagged(self, local: Tensor) -> Tensor:
@@ -164,8 +166,7 @@ class Stage(nn.Module):
 
     def _wrap_layers(self) -> None:
         spec, packing = self.spec, self.spec.paths.packing
-        isolated = {*spec.survey.mixers} if packing != "off" else set()
-        isolated |= {*spec.survey.attention} if packing == "apart" else set()
+        own_mixing = spec.own_mixing
         # With both, memory is what the user is short of, and a few page faults are worth it.
         trims = spec.quantized and spec.options.recompute and self.device.type == "cpu"
         for index, path in enumerate(self.layer_paths, 1):
@@ -173,11 +174,13 @@ class Stage(nn.Module):
             if trims and index % _LAYERS_A_TRIM == 0:
                 layer.forward = functools.partial(_after_trim, layer.forward)
             for name, module in layer.named_modules(prefix=path):
-                if spec.structure.key(name) in isolated:
+                if spec.structure.key(name) in own_mixing and packing != "off":
                     documents.isolate(module)
+                if spec.structure.key(name) in own_mixing and spec.dims.cp > 1:
+                    run_on_whole_rows(module)
             # In the model's own code, a short document or an idle expert may leave a weight out.
             may_skip = packing == "apart" or not (spec.paths.attention and spec.paths.experts)
-            if may_skip and spec.dims.dp > 1:
+            if may_skip and spec.dims.shards > 1:
                 layer.register_forward_hook(_expect_all_gradients)
             if spec.options.recompute:
                 layer.forward = functools.partial(_recomputed, layer.forward)
@@ -237,10 +240,11 @@ def _for_each_document(
         results.append(forward(x, positions, *args, **kwargs))
         return operands_of(results[-1:], {})
 
-    rows, results = [], list[Any]()
-    for row, lengths in enumerate(documents.current.get().rows):
+    batch, rows, results = documents.current.get(), [], list[Any]()
+    position_ids = batch.shard.gather(position_ids, position_ids.ndim - 1)
+    for row, lengths in enumerate(batch.rows):
         edges = itertools.pairwise(itertools.accumulate(filter(None, lengths), initial=0))
         tables = [of_document(row, *edge) for edge in edges]
         rows.append([torch.cat(parts, dim=-2) for parts in zip(*tables, strict=True)])
     whole = (torch.cat(parts, dim=-3) for parts in zip(*rows, strict=True))
-    return map_tensors(lambda _: next(whole), results[0])
+    return map_tensors(lambda _: batch.shard.of(next(whole), -2), results[0])

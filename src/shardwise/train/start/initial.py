@@ -55,11 +55,12 @@ def read_parts(
             progress(done, total)
 
 
-def load_buffers(stage: nn.Module, tensors: dict[str, LazyTensor]) -> None:
+def load_buffers(stages: Sequence[nn.Module], tensors: dict[str, LazyTensor]) -> None:
     """Those that are stored, such as a router's bias. Training never changes them."""
-    for name, buffer in stage.named_buffers(remove_duplicate=False):
-        if name in tensors:
-            read_part(name, tensors[name], Part.whole(buffer.shape), buffer)
+    for stage in stages:
+        for name, buffer in stage.named_buffers(remove_duplicate=False):
+            if name in tensors:
+                read_part(name, tensors[name], Part.whole(buffer.shape), buffer)
 
 
 def _uniform(bound: float, out: Tensor, generator: torch.Generator) -> None:

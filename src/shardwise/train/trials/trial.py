@@ -28,12 +28,14 @@ from shardwise.model.survey import Survey, take_survey
 from shardwise.options import flag
 from shardwise.train.options import TrainOptions
 from shardwise.train.spec import OWN_CODE, FastPaths, Findings, TrainSpec
-from shardwise.train.stages.assembly import build_stage, stage_shards
+from shardwise.train.stages.assembly import allocate, stage_shards
 from shardwise.train.stages.micro_batch import MicroBatch
+from shardwise.train.stages.stage import Stage
 from shardwise.train.start.initial import fill_parameters, load_buffers
 from shardwise.train.trials import cache
 from shardwise.train.trials.comparison import Step, compare, expected_step, starting_tensors
 from shardwise.train.trials.rows import RandomRows
+from shardwise.train.trials.shards import in_turn
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig
@@ -41,7 +43,7 @@ if TYPE_CHECKING:
 MOST_PARAMETERS = 40_000_000
 """Of a model that the trial will run."""
 _CPU = torch.device("cpu")
-_ROWS, _SEQ_LEN, _LORA_RANK = 2, 43, 3
+_ROWS, _SEQ_LEN, _LORA_RANK, _SHARDS = 2, 43, 3, 5
 
 
 def tried_spec(
@@ -73,6 +75,8 @@ def _verify(trial: "_Trial", spec: TrainSpec) -> None:
     if features := [name for name, is_asked in asked.items() if is_asked]:
         verify = functools.partial(trial.verify, spec.findings, features)
         cache.remembered(spec.config, str(features), verify)
+    if options.cp > 1:  # Alone, since shards that run in turn cannot be recomputed.
+        cache.remembered(spec.config, "cp", functools.partial(trial.verify, spec.findings, ["cp"]))
 
 
 class _Trial:
@@ -142,7 +146,7 @@ class _Trial:
                 raise UsageError(f"--lora could not be tried on this model: {self._obstacle}.")
             return findings
         values = {"lora": _LORA_RANK, "recompute": True, "pp": len(find_layers(self._small[1]))}
-        values["lora_tokens"] = True
+        values |= {"lora_tokens": True, "cp": _SHARDS}
 
         def fault(names: list[str]) -> str | None:
             return self._fault(findings.survey, findings.paths, **{n: values[n] for n in names})
@@ -246,18 +250,20 @@ def _candidates(whole: Any) -> Iterator[tuple[int, Callable[[], "PreTrainedConfi
 def _our_step(spec: TrainSpec, folder: Path, rows: RandomRows) -> Step:
     """The stages are chained by autograd, so a tied weight's two gradients are added here."""
     batch, tensors = rows.batch(range(len(rows))), starting_tensors(spec, folder)
-    micro_batch, shards, buffers = MicroBatch(batch, _CPU), [], []
-    spec = replace(spec, dims=replace(spec.dims, micro_batch=len(rows)))
-    flowing = torch.zeros(1, dtype=torch.int64)
-    for rank in range(spec.dims.pp):
-        stage = build_stage(spec, rank, _CPU)
-        shards += (own := stage_shards(stage, rank))
+    micro_batches = [MicroBatch(batch, _CPU, shard=shard) for shard in in_turn(spec.dims.cp)]
+    spec, shards, buffers = replace(spec, dims=replace(spec.dims, micro_batch=len(rows))), [], []
+    flowing = [torch.zeros(1, dtype=torch.int64) for _ in micro_batches]
+    for index in range(spec.dims.pp):
+        stage = Stage(spec, 0, _CPU, index)
+        allocate(stage)
+        shards += (own := stage_shards(stage, 0))
         fill_parameters(own, tensors)
-        load_buffers(stage, tensors)
+        load_buffers([stage], tensors)
         buffers += [(name, x, x.clone()) for name, x in stage.state_dict().items()]
-        stage.begin_step([micro_batch], 1 / int((batch.labels[:, 1:] != NO_LOSS).sum()))
-        flowing = stage(flowing)
-    flowing.backward()
+        stage.begin_step(micro_batches, 1 / int((batch.labels[:, 1:] != NO_LOSS).sum()))
+        flowing = list(map(stage, flowing))
+    loss = torch.stack(flowing).sum()
+    loss.backward()
     for name in (name for name, now, before in buffers if not torch.equal(now, before)):
         raise UsageError(f"its forward pass changes {name}, in a way that depends on the layout")
     gradients: dict[str, Any] = {}
@@ -265,4 +271,4 @@ def _our_step(spec: TrainSpec, folder: Path, rows: RandomRows) -> Step:
         for name, (part, grad) in Step.of({}, [shard]).gradients.items():
             gradients[name] = part, grad + gradients.get(name, (None, 0))[1]
     norm = math.hypot(*(float(np.linalg.norm(grad)) for _, grad in gradients.values()))
-    return Step({"loss": flowing.item(), "gradient norm": norm}, gradients)
+    return Step({"loss": loss.item(), "gradient norm": norm}, gradients)
