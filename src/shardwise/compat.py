@@ -13,7 +13,7 @@ _aten = torch.ops.aten
 FSDP_TAKES_INTEGERS = torch.__version__ >= "2.12"
 
 
-def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.ProcessGroup:
+def new_group_among(ranks: tuple[int, ...], owner: str, backend: str) -> torch.distributed.ProcessGroup:
     """A process group of `ranks`, in that order, made by its members alone.
 
     `new_group(use_local_synchronization=True)` will not do: it names a group by how many the
@@ -21,7 +21,7 @@ def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.Pro
     """
     c10d: Any = torch.distributed.distributed_c10d
     world = c10d._get_default_group()
-    backend, store = c10d._world.pg_map[world]
+    _, store = c10d._world.pg_map[world]
     options = [getattr(world._get_backend(kind), "options", None) for kind in world._device_types]
     timeout = next((each._timeout for each in options if each), c10d.default_pg_timeout)
     name = f"{owner}-" + hashlib.sha256(repr(ranks).encode()).hexdigest()[:24]
@@ -32,7 +32,7 @@ def new_group_among(ranks: tuple[int, ...], owner: str) -> torch.distributed.Pro
             len(ranks),
             ranks.index(world.rank()),
             list(ranks),
-            backend,
+            c10d.Backend(backend),
             store,
             name,
             timeout=timeout,
@@ -53,6 +53,11 @@ def reduce_scatter_single(out: torch.Tensor, x: torch.Tensor, op: Any, group: An
     """Called `reduce_scatter_tensor` before torch 2.13."""
     dist = torch.distributed
     getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)(out, x, op, group=group)
+
+
+def configure_allocator(settings: str) -> None:
+    """As PYTORCH_ALLOC_CONF does, which torch reads only once."""
+    torch._C._accelerator_setAllocatorSettings(settings)
 
 
 def onednn_multiplies(dtype: torch.dtype) -> bool:

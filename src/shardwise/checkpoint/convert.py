@@ -1,7 +1,8 @@
 """Converting a checkpoint: read one description, plan another, and copy."""
 
+import contextlib
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -98,25 +99,19 @@ def convert_checkpoint(
         )
     cast, source, target = options.dtype, sources.locate(source), expanded(target)
     _require_apart(sources.narrowed(source), target)
-    try:
-        with atomic_path(target, force=force) as staged:
-            model = sources.read(source, scratch=staged.parent, base=base, nemo_config=nemo_config)
-            model = _with_tokenizer(hf.decoded(model) if cast else model, tokenizer)
-            for path in (model.path, *model.depends_on):
-                if isinstance(path, Path):
-                    _require_apart(path, target)
-                    _require_unlinked(path, target)
-            to = to or _own_format(model)
-            plan = WRITERS[to](model.cast(cast) if cast else model, options)
-            size = sum(content.size for content in plan.files.values())
-            _require_room(size, staged.parent, target)
-            write_files({staged / name: content for name, content in plan.files.items()}, progress)
-            rounding = rounding_share(model.merged, cast) if model.merged else None
-    except OSError as error:
-        raise UsageError(
-            f"Cannot write {target}: {error.strerror or error}. Nothing has changed there; "
-            "make room, or choose another place."
-        ) from error
+    with explaining_writes(target), atomic_path(target, force=force) as staged:
+        model = sources.read(source, scratch=staged.parent, base=base, nemo_config=nemo_config)
+        model = _with_tokenizer(hf.decoded(model) if cast else model, tokenizer)
+        for path in (model.path, *model.depends_on):
+            if isinstance(path, Path):
+                _require_apart(path, target)
+                _require_unlinked(path, target)
+        to = to or _own_format(model)
+        plan = WRITERS[to](model.cast(cast) if cast else model, options)
+        size = sum(content.size for content in plan.files.values())
+        require_room(size, staged.parent, target)
+        write_files({staged / name: content for name, content in plan.files.items()}, progress)
+        rounding = rounding_share(model.merged, cast) if model.merged else None
     left_behind, notes = model.left_behind + plan.left_behind, model.notes + plan.notes
     if model.buffers and not plan.keeps_buffers:
         left_behind += (f"buffers that are computed again on loading: {some_of(model.buffers)}",)
@@ -173,7 +168,18 @@ def _require_unlinked(source: Path, target: Path) -> None:
             )
 
 
-def _require_room(size: int, folder: Path, target: Path) -> None:
+@contextlib.contextmanager
+def explaining_writes(target: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UsageError(
+            f"Cannot write {target}: {error.strerror or error}. Nothing has changed there; "
+            "make room, or choose another place."
+        ) from error
+
+
+def require_room(size: int, folder: Path, target: Path) -> None:
     usage = shutil.disk_usage(folder)
     if usage.total and size > usage.free:  # Some network file systems report no size at all.
         raise UsageError(

@@ -9,9 +9,10 @@ import torch
 from shardwise.checkpoint import assets, sources
 from shardwise.checkpoint.engine.files import Extent
 from shardwise.checkpoint.engine.lazy import read_part
-from shardwise.checkpoint.engine.output import write_file, write_files
+from shardwise.checkpoint.engine.output import write_file
+from shardwise.checkpoint.export import Export
 from shardwise.checkpoint.hf import folder as hf
-from shardwise.checkpoint.model import Degrees, Model, Options
+from shardwise.checkpoint.model import Model
 from shardwise.checkpoint.native import trained, training
 from shardwise.checkpoint.native.trained import Adapter
 from shardwise.checkpoint.native.training import Record, StoredTraining
@@ -85,5 +86,5 @@ def base_checksums(base: StrPath, rank: int = 0, world_size: int = 1) -> dict[st
 
 def save_frozen(checkpoint: Path, target: Path) -> None:
     """Write the weights that a LoRA run's factors add to, as a Hugging Face folder."""
-    plan = hf.plan(sources.read(checkpoint, merged=False), Options(Degrees()))
-    write_files({target / name: content for name, content in plan.files.items()}, None)
+    export = Export(checkpoint, None)
+    export.write(target, export.sizes)

@@ -47,14 +47,17 @@ def train(
         options: the flags of `shardwise train`, as in `lora=8` and `seq_len=2048`. `eval_data` is
             given like `data`, or as a dict that names each set.
     """
+    # Imported here, so that `import shardwise` does not load the trainer.
+    from shardwise.train.job import entry
+    from shardwise.train.job.processes.watch import watching
+
     listed = [callbacks] if callable(callbacks) else list(callbacks or ())
     for each in (each for each in listed if not callable(each)):
         raise UsageError(f"A callback is a function of a step's metrics, but one is {each!r:.80}.")
-    values, in_memory = _values(config, objective, model=model, data=data, out=out, **options)
-    # Imported here, so that `import shardwise` does not load the trainer.
-    from shardwise.train.job import entry
-
-    return entry.train(*_options(values), in_memory, listed)
+    with watching() as watch:
+        given = {"model": model, "data": data, "out": out, **options}
+        values, in_memory = _values(config, objective, **given)
+        return entry.train(*_options(values), in_memory, listed, watch)
 
 
 def evaluate(
@@ -71,6 +74,21 @@ def evaluate(
     `eval_split` holds out, or if neither is given, `data`. For DPO, name the `reference` that the
     model was trained from.
     """
+    from shardwise.train.job import entry
+    from shardwise.train.job.processes.watch import watching
+
+    with watching() as watch:
+        values, in_memory = _evaluation_values(config, objective, model, data, options)
+        return entry.evaluate(*_options(values), in_memory, watch)
+
+
+def _evaluation_values(
+    config: StrPath | None,
+    objective: str | Objective | None,
+    model: StrPath | None,
+    data: Any,
+    options: dict[str, Any],
+) -> tuple[dict[str, Any], dict[str, list["Given"]]]:
     values, in_memory = _values(config, objective, model=model, data=data, **options)
     values = {key: value for key, value in values.items() if key not in _OF_TRAINING}
     if not values.get("eval_split"):
@@ -83,11 +101,9 @@ def evaluate(
         raise UsageError("--data FILE is required, as a flag or in the config file.")
     if values.get("objective") == "dpo" and not values.get("reference"):
         raise UsageError("DPO scores a model against another. Name that one with --reference.")
-    from shardwise.train.job import entry
-
     if values.get("quantize") and "quantize" not in options and not _is_of_base(config, values):
         del values["quantize"]
-    return entry.evaluate(*_options(values | {"is_evaluation": True}), in_memory)
+    return values | {"is_evaluation": True}, in_memory
 
 
 def _is_of_base(config: StrPath | None, values: dict[str, Any]) -> bool:

@@ -151,13 +151,18 @@ class Merged(_Derived):
 
 def rounding_share(merged: Iterable[Merged], dtype: torch.dtype | None) -> float:
     """The norm of the error from rounding merged weights to `dtype`, over that of their update."""
+    error, update = rounding_squares(merged, dtype)
+    return math.sqrt(error / update) if update else 0.0
+
+
+def rounding_squares(merged: Iterable[Merged], dtype: torch.dtype | None) -> tuple[float, float]:
     error = update = 0.0
     for tensor in merged:
         for chunk in chunks(tensor.box):
             exact = tensor.load(chunk, torch.float32)
             error += float((exact.to(dtype or tensor.dtype).float() - exact).norm()) ** 2
             update += float(tensor.update(chunk).norm()) ** 2
-    return math.sqrt(error / update) if update else 0.0
+    return error, update
 
 
 class Patched(Leaf):

@@ -176,9 +176,8 @@ def inner_name(name: str, where: str) -> str:
     return str(path)
 
 
-def crc32(blocks: Iterable[bytes | memoryview]) -> int:
+def crc32(blocks: Iterable[bytes | memoryview], checksum: int = 0) -> int:
     """zlib-ng computes it with carry-less multiplication, many times as fast as zlib."""
-    checksum = 0
     for block in blocks:
         checksum = _crc32(block, checksum)
     return checksum

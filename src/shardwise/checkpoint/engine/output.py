@@ -14,7 +14,8 @@ from shardwise.checkpoint.engine.files import Extent, crc32
 Progress = Callable[[int, int], None]
 """Called with the bytes written so far and the bytes in all, from any thread."""
 
-_WRITERS = 4
+WRITERS = 4
+"""The files that a process writes at a time."""
 _WRITEBACK_BYTES = 1 << 25
 
 
@@ -52,7 +53,7 @@ def write_checksummed(file: IO[bytes], blocks: Iterable[bytes | memoryview]) -> 
 def write_files(files: Mapping[Path, Content], progress: Progress | None = None) -> None:
     """A few at a time, each on disk before this returns. One's failure stops the others."""
     meter = _Meter(sum(content.size for content in files.values()), progress)
-    pool = ThreadPoolExecutor(min(_WRITERS, os.cpu_count() or 1))
+    pool = ThreadPoolExecutor(min(WRITERS, os.cpu_count() or 1))
     try:
         for last in (False, True):
             due = [(path, content) for path, content in files.items() if content.last == last]

@@ -1,24 +1,21 @@
 """A run from its options to its result, on our own processes or on torchrun's."""
 
-import atexit
 import contextlib
 import functools
 import gc
-import os
 import tempfile
 import time
+import types
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
 import torch
-import torch.distributed as dist
 
-from shardwise.console import say, warn
+from shardwise.console import remark, say, warn
 from shardwise.data import DataOptions
 from shardwise.errors import UsageError
-from shardwise.tensor.comm.together import on_first_rank, together
-from shardwise.train.faults import RunFailed, describe_failure
+from shardwise.train.faults import RunFailed
 from shardwise.train.job.best import best_checkpoint, export_best
 from shardwise.train.job.checkpoints.restoring import newest_state
 from shardwise.train.job.export.results import (
@@ -31,8 +28,12 @@ from shardwise.train.job.export.results import (
 from shardwise.train.job.inputs.datasets import InMemory
 from shardwise.train.job.loop import evaluate_rank, train_rank
 from shardwise.train.job.metrics import read_metrics
+from shardwise.train.job.processes.diagnosis import Diagnosis
 from shardwise.train.job.processes.launch import launch
-from shardwise.train.job.processes.worker import Served, join_group
+from shardwise.train.job.processes.long_work import Count, Job, Share, Status, do_share, results_of
+from shardwise.train.job.processes.torchrun import JoinedRanks
+from shardwise.train.job.processes.watch import Watch, launched_world_size
+from shardwise.train.job.processes.worker import Served
 from shardwise.train.job.report.reporter import Callback, Reporter
 from shardwise.train.job.run import Run
 from shardwise.train.job.settings import check_unchanged
@@ -60,27 +61,31 @@ _EXPORTED = (Ending.FINISHED, Ending.CALLBACK)
 def train(
     options: TrainOptions,
     data_options: DataOptions,
-    in_memory: InMemory | None = None,
-    callbacks: Sequence[Callback] = (),
+    in_memory: InMemory,
+    callbacks: Sequence[Callback],
+    watch: Watch,
 ) -> TrainResult:
     """Trains or resumes. Raises UsageError, RunFailed, or KeyboardInterrupt after a signal."""
     started = time.time()
     try:
         with _in_users_process(), contextlib.ExitStack() as held:
-            run = prepare_run(options, data_options, _launched_world_size(), in_memory)
-            ranks, reporter = _Ranks(run), Reporter(run, callbacks)
+            run, ranks = _prepare(options, data_options, in_memory, watch)
+            reporter = Reporter(run, [watch.step_ended, *callbacks])
 
-            def begin() -> bool:
+            def begin(_share: Share) -> bool:
                 held.enter_context(run.folder.locked())
                 return _begin(run)
 
             outcome = Outcome(run.steps, Ending.FINISHED)
             if ranks.once(begin):
-                with reporter:
+                with reporter, watch.expecting_steps():
                     outcome = ranks.each(functools.partial(train_rank, run, started), reporter)
-                ranks.once(lambda: _conclude(run, outcome))
-            result = ranks.once(lambda: _result(run, outcome))
-    except KeyboardInterrupt:
+                ranks.once(lambda share: _conclude(run, outcome, share))
+            result = ranks.once(lambda _: _result(run, outcome))
+            watch.close()
+    except KeyboardInterrupt as interrupt:
+        if interrupt.args:
+            remark(str(interrupt))
         say("Stopped. Run the same command again to go on from the last checkpoint.")
         raise
     if reporter.error:
@@ -92,59 +97,55 @@ def train(
     return result
 
 
-def evaluate(options: TrainOptions, data_options: DataOptions, in_memory: InMemory) -> Record:
+def evaluate(
+    options: TrainOptions, data_options: DataOptions, in_memory: InMemory, watch: Watch
+) -> Record:
     with _in_users_process():
-        run = prepare_run(options, data_options, _launched_world_size(), in_memory)
-        ranks = _Ranks(run)
-        ranks.once(lambda: remark_on_validation(run))
+        run, ranks = _prepare(options, data_options, in_memory, watch)
+        ranks.once(lambda _: remark_on_validation(run))
         with Reporter(run) as reporter:
             return ranks.each(functools.partial(evaluate_rank, run), reporter)
 
 
-class _Ranks:
-    """The run's processes: those that we start, or those of which this is one."""
+def _prepare(
+    options: TrainOptions, data_options: DataOptions, in_memory: InMemory, watch: Watch
+) -> tuple[Run, "JoinedRanks | _StartedRanks"]:
+    world_size = launched_world_size()
+    with watch.preparing():
+        run = prepare_run(options, data_options, world_size, in_memory)
+    return run, JoinedRanks(run, watch) if world_size else _StartedRanks(run)
+
+
+class _StartedRanks:
+    """A run's ranks, where this process starts them for each piece of work."""
 
     def __init__(self, run: Run) -> None:
-        self._run, self._mesh = run, run.spec.dims.mesh
-        self._is_one_of_them = _launched_world_size() is not None
-        if not self._is_one_of_them:
-            return
-        # The group stays, for the script's next run: torchrun's store cannot serve a second one.
-        if not dist.is_initialized():
-            join_group(run.device_type, int(os.environ.get("LOCAL_RANK", 0)), run.options.timeout)
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-        elif not all(f"{each}:" in dist.get_backend_config() for each in ("cpu", run.device_type)):
-            raise UsageError(
-                f"The process group has only {dist.get_backend_config()}, but a run sends from the "
-                'CPU too. Start it with "cpu:gloo,cuda:nccl", or leave that to Shardwise.'
-            )
-        elif run.device_type == "cuda" and "LOCAL_RANK" in os.environ:
-            torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
-        with self._describing_failures():
-            _check_ranks_agree(run)
+        self._run, self._size = run, run.spec.dims.mesh.size
+        self._diagnosis = Diagnosis.of(run.spec)
 
-    def once(self, work: Callable[[], T]) -> T:
-        with self._describing_failures():
-            return on_first_rank(self._mesh, work) if self._is_one_of_them else work()
+    def once(self, work: Callable[[Share], T]) -> T:
+        return work(self._share)
 
     def each(self, work: Callable[[Reporter], T], reporter: Reporter) -> T:
-        if self._is_one_of_them:
-            with self._describing_failures():
-                return work(reporter)
-        run, size = self._run, self._mesh.size
+        run, size = self._run, self._size
         work_alone = functools.partial(work, reporter if size == 1 else cast(Reporter, Served()))
-        how = {"device_type": run.device_type, "timeout": run.options.timeout, "served": reporter}
+        how: dict[str, Any] = {"served": reporter, "memory_advice": self._diagnosis.memory_advice}
         with pickled_by_value(run.options.own_objective):
-            return launch(work_alone, size, **how)  # type: ignore[arg-type]
+            return launch(
+                work_alone, size, device_type=run.device_type, timeout=run.options.timeout, **how
+            )
 
-    @contextlib.contextmanager
-    def _describing_failures(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            if not self._is_one_of_them:
-                raise
-            raise describe_failure(error, dist.get_rank(), self._run.options.timeout) from None
+    def _share(self, job: Job[T], count: Count, useful: int) -> list[T]:
+        if (size := min(useful, self._size)) <= 1:
+            return [job(0, 1, count)]
+        work = functools.partial(_do_share, job, self._diagnosis)
+        timeout, served = self._diagnosis.timeout, types.SimpleNamespace(count=count)
+        return results_of(launch(work, size, device_type="cpu", timeout=timeout, served=served))
+
+
+def _do_share(job: Job[Any], diagnosis: Diagnosis) -> list[Status]:
+    with handling_stop_signals(abandon):
+        return do_share(job, diagnosis, Served().count)
 
 
 @contextlib.contextmanager
@@ -171,28 +172,6 @@ def _free_gpu_memory() -> None:
     if torch.cuda.is_initialized():
         gc.collect()
         torch.cuda.empty_cache()
-
-
-def _launched_world_size() -> int | None:
-    """Of torchrun, or of a group that the user has started."""
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        return dist.get_world_size()
-    is_launched = all(name in os.environ for name in ("RANK", "WORLD_SIZE", "MASTER_ADDR"))
-    return int(os.environ["WORLD_SIZE"]) if is_launched else None
-
-
-def _check_ranks_agree(run: Run) -> None:
-    def mine() -> dict[str, object]:
-        sets = [each.fingerprint for each in run.validation.values()]
-        return run.settings() | {"eval_data": sets}
-
-    first, *others = together(run.spec.dims.mesh, mine)
-    for rank, settings in enumerate(others, 1):
-        if different := [name for name in first if settings.get(name) != first[name]]:
-            raise UsageError(
-                f"Ranks 0 and {rank} differ in {', '.join(different)}. Give every machine the same "
-                "command and files, and --date if their clocks differ."
-            )
 
 
 def _begin(run: Run) -> bool:
@@ -234,7 +213,7 @@ def _exported_step(run: Run, last: int) -> int:
     return best[1] if best else last
 
 
-def _conclude(run: Run, outcome: Outcome) -> None:
+def _conclude(run: Run, outcome: Outcome, share: Share) -> None:
     # Python remembers its folder for temporary files, which may have been cleaned away by now.
     if not Path(tempfile.gettempdir()).is_dir():
         tempfile.tempdir = None
@@ -244,7 +223,7 @@ def _conclude(run: Run, outcome: Outcome) -> None:
         saved = f"Saved step {outcome.step} of {run.steps}" if outcome.step else "Took no step yet"
         say(f"{saved} and stopped {cause}. Run it {again} to go on.")
     if outcome.ending in _EXPORTED:
-        export_best(run, outcome.step, functools.partial(export, run, steps_done=outcome.step))
+        export_best(run, outcome.step, lambda step: export(run, step, outcome.step, share))
 
 
 def _result(run: Run, outcome: Outcome) -> TrainResult:

@@ -5,7 +5,7 @@ import itertools
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from shardwise.checkpoint.engine.files import Extent, crc32
@@ -39,22 +39,28 @@ class OwnFiles:
         return name in self._sums and path.is_file() and _checksum(path) in self._sums[name]
 
     @contextlib.contextmanager
-    def replacing(self, target: Path) -> Iterator[Path]:
-        """Yields a path at which to make a file or a folder, whose files then go to `target`."""
+    def replacing(self, target: Path, known: Mapping[str, int] | None = None) -> Iterator[Path]:
+        """Yields a path at which to make a file or a folder, whose files then go to `target`.
+
+        If the block puts all files' checksums in `known`, by name, they are not read again.
+        """
         # Inside a folder that exists, which may be a link to another disk.
         workspace = (target if target.is_dir() else self._root) / f".{target.name}.export"
         shutil.rmtree(workspace, ignore_errors=True)
         workspace.mkdir()
         try:
             yield (staged := workspace / target.name)
-            self._move(staged, target)
+            self._move(staged, target, known or {})
         finally:
             shutil.rmtree(workspace, ignore_errors=True)
 
-    def _move(self, staged: Path, target: Path) -> None:
-        files = (path for path in (staged, *staged.rglob("*")) if path.is_file())
-        new = {target / path.relative_to(staged): path for path in files}
-        sums = {path: _checksum(source) for path, source in new.items()}
+    def _move(self, staged: Path, target: Path, known: Mapping[str, int]) -> None:
+        # On a network file system, a listing may lack what other machines have just written.
+        listed = (path for path in (staged, *staged.rglob("*")) if path.is_file())
+        files = {staged / name: checksum for name, checksum in known.items()}
+        files = files or {path: _checksum(path) for path in listed}
+        new = {target / path.relative_to(staged): path for path in sorted(files)}
+        sums = {path: files[source] for path, source in new.items()}
         rivals = {path for path in target.glob("*") if WEIGHTS.fullmatch(path.name)}
         old = set(self.under(target))
         for path in sorted({*new, *old, *rivals}):

@@ -1,4 +1,4 @@
-"""What a finished run leaves beside its checkpoints. One process does it, in bounded memory."""
+"""What a finished run leaves beside its checkpoints. It is written in bounded memory."""
 
 import importlib.util
 import json
@@ -7,14 +7,11 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint import (
-    Conversion,
-    convert_checkpoint,
-    open_model,
-    save_frozen,
-)
+import torch
+
+from shardwise.checkpoint import open_model
 from shardwise.checkpoint.hf.folder import CONFIG, recognizes
-from shardwise.console import byte_progress, say, warn
+from shardwise.console import say, warn
 from shardwise.data import load_tokenizer
 from shardwise.errors import UsageError
 from shardwise.model.configs import quietly
@@ -22,6 +19,7 @@ from shardwise.train.faults import writing
 from shardwise.train.job.export.own_files import WEIGHTS, OwnFiles
 from shardwise.train.job.export.peft_adapter import ADAPTER_FILES, write_adapter
 from shardwise.train.job.export.picture import draw
+from shardwise.train.job.export.weights import write_weights
 from shardwise.train.job.folder import RunFolder
 from shardwise.train.job.inputs.assets import (
     GENERATION,
@@ -30,6 +28,7 @@ from shardwise.train.job.inputs.assets import (
     write_files,
 )
 from shardwise.train.job.metrics import read_metrics
+from shardwise.train.job.processes.long_work import Share
 from shardwise.train.job.run import Run
 from shardwise.train.options import DTYPES
 
@@ -95,23 +94,20 @@ def draw_picture(folder: RunFolder) -> None:
             warn(f"Could not draw {folder.picture}: {error.strerror or error}.")
 
 
-def export(run: Run, step: int, steps_done: int) -> None:
+def export(run: Run, step: int, steps_done: int, share: Share) -> None:
     folder, dtype, own = run.folder, run.options.export_dtype, OwnFiles(run.folder.root)
     assert dtype is not None
     checkpoint, places = folder.checkpoint(step), []
     with writing("the model", folder.root):
         folder.mark_finished(None)
         if run.options.merges:
-            with own.replacing(folder.model) as staged, byte_progress("Exporting") as progress:
-                report = convert_checkpoint(
-                    checkpoint, staged, to="hf", dtype=DTYPES[dtype], progress=progress
-                )
-            _warn_of_rounding(report, dtype)
+            rounding = _export_weights(own, checkpoint, folder.model, DTYPES[dtype], share)
+            _warn_of_rounding(rounding, dtype)
             places.append(f"model is in {folder.model}")
         elif folder.model.exists():
             warn(f"{folder.model} is of an earlier export, and without --merge stays as it is.")
         if run.spec.lora:
-            _export_adapter(run, own, checkpoint)
+            _export_adapter(run, own, checkpoint, share)
             places.append(f"adapter {'in' if places else 'is in'} {folder.adapter}")
         folder.mark_finished(_record(run, step))
     say(f"Finished {steps_done} steps. The {', and the '.join(places)}.")
@@ -134,11 +130,20 @@ def needs_own_base(run: Run) -> bool:
     return run.spec.lora is not None and not (weights and recognizes(weights))
 
 
-def _export_adapter(run: Run, own: OwnFiles, last: Path) -> None:
+def _export_weights(
+    own: OwnFiles, checkpoint: Path, target: Path, dtype: torch.dtype | None, share: Share
+) -> float:
+    checksums: dict[str, int] = {}
+    with own.replacing(target, checksums) as staged:
+        written = write_weights(checkpoint, staged, dtype, share)
+        checksums |= written.checksums
+    return written.rounding
+
+
+def _export_adapter(run: Run, own: OwnFiles, last: Path, share: Share) -> None:
     folder = run.folder
     if needs_own_base(run):
-        with own.replacing(folder.base) as staged:
-            save_frozen(last, staged)
+        _export_weights(own, last, folder.base, None, share)
     base_name = str(folder.base) if needs_own_base(run) else run.source.name
     with own.replacing(folder.adapter) as staged:
         staged.mkdir()
@@ -156,10 +161,10 @@ def _record(run: Run, step: int) -> dict[str, Any]:
     return record if run.options.merges else record | {"merged": False}
 
 
-def _warn_of_rounding(report: Conversion, dtype: str) -> None:
-    if (report.update_rounding or 0.0) > _MOST_ROUNDING:
+def _warn_of_rounding(rounding: float, dtype: str) -> None:
+    if rounding > _MOST_ROUNDING:
         warn(
             f"Rounding the merged weights to {dtype} changed LoRA's update by "
-            f"{report.update_rounding:.0%} of its size. Use the adapter, or run the same "
+            f"{rounding:.0%} of its size. Use the adapter, or run the same "
             "command with --export-dtype fp32."
         )

@@ -28,7 +28,8 @@ from torch.distributed import HashStore  # type: ignore[attr-defined]
 
 from shardwise.errors import UsageError
 from shardwise.train.faults import RunFailed
-from shardwise.train.job.processes.worker import Report, join_group, serve
+from shardwise.train.job.processes.diagnosis import PLAN_ADVICE, Diagnosis, lack_of_memory
+from shardwise.train.job.processes.worker import Report, expandable_segments, join_group, serve
 from shardwise.train.job.stopping import STOP_SIGNALS, handling_stop_signals
 
 T = TypeVar("T")
@@ -70,7 +71,7 @@ def warm_up() -> None:
     # A signal sent to the whole process group must reach only processes that can save. Helpers
     # inherit the mask, and workers lift it once their handlers are in place.
     for helper in (resource_tracker, forkserver):
-        with _stop_signals_blocked(), _main_hidden():
+        with _stop_signals_blocked(), _main_hidden(), _cuda_untouched():
             helper.ensure_running()
 
 
@@ -81,19 +82,15 @@ def launch(
     device_type: str,
     timeout: float,
     served: Any = None,
+    memory_advice: str = PLAN_ADVICE,
 ) -> T:
     """Calls `function` on each rank of a new process group, and returns rank 0's result.
 
     If a rank raises or dies, the others are ended and its cause is raised here.
     """
-    if world_size == 1 and dist.is_initialized():
-        return function()
+    diagnosis = Diagnosis(timeout, memory_advice)
     if world_size == 1:
-        join_group(device_type, 0, timeout, store=HashStore(), rank=0, world_size=1)
-        try:
-            return function()
-        finally:
-            dist.destroy_process_group()
+        return _in_this_process(function, device_type, diagnosis)
     check_process_count(world_size)
     work = _pickled(function), dict(os.environ), _matmul_precision()
     warm_up()
@@ -101,7 +98,7 @@ def launch(
     threads = max(torch.get_num_threads() // world_size, 1)
     workers: list[_Worker] = []
     with tempfile.TemporaryDirectory(prefix="shardwise-") as folder:
-        group = (world_size, device_type, timeout, Path(folder, "store"))
+        group = (world_size, device_type, diagnosis, Path(folder, "store"))
         try:
             for rank in range(world_size):
                 ours, theirs = context.Pipe()
@@ -111,7 +108,7 @@ def launch(
                 theirs.close()
                 workers.append(_Worker(rank, process, ours))
             with handling_stop_signals(lambda _: _ask_to_stop(workers)):
-                return _watch(workers, served)
+                return _watch(workers, served, diagnosis)
         finally:
             for worker in workers:
                 worker.process.kill()
@@ -121,6 +118,22 @@ def launch(
             # Python prints a traceback at exit if this folder has been cleaned away meanwhile.
             with contextlib.suppress(OSError):
                 Path(get_temp_dir()).mkdir(0o700, parents=True, exist_ok=True)
+
+
+def _in_this_process(function: Callable[[], T], device_type: str, diagnosis: Diagnosis) -> T:
+    with contextlib.ExitStack() as stack:
+        if not dist.is_initialized():
+            join_group(device_type, 0, diagnosis.timeout, store=HashStore(), rank=0, world_size=1)
+            stack.callback(dist.destroy_process_group)
+        try:
+            with expandable_segments(device_type):
+                return function()
+        except Exception as error:
+            if not lack_of_memory(error):
+                raise
+            failure = diagnosis.error(error, 0)
+    # Outside the handler, or its traceback would keep the run's tensors alive.
+    raise failure
 
 
 def _pickled(function: Callable[[], Any]) -> bytes:
@@ -153,6 +166,17 @@ def _main_hidden() -> Iterator[None]:
         sys.modules["__main__"] = main
 
 
+@contextlib.contextmanager
+def _cuda_untouched() -> Iterator[None]:
+    """If an import asked the driver whether there is a GPU, no fork could use one. NVML may be."""
+    name = "PYTORCH_NVML_BASED_CUDA_CHECK"
+    with contextlib.ExitStack() as stack:
+        if name not in os.environ:
+            os.environ[name] = "1"
+            stack.callback(os.environ.pop, name)
+        yield
+
+
 def _ask_to_stop(workers: list[_Worker]) -> None:
     # Never SIGINT: a terminal has sent them that already, and a second one would not wait.
     for worker in workers:
@@ -161,10 +185,11 @@ def _ask_to_stop(workers: list[_Worker]) -> None:
                 os.kill(worker.process.pid, signal.SIGTERM)
 
 
-def _watch(workers: list[_Worker], served: Any) -> Any:
+def _watch(workers: list[_Worker], served: Any, diagnosis: Diagnosis) -> Any:
     running = {worker.pipe: worker for worker in workers}
     dead: list[_Worker] = []
     deadline: float | None = None
+    last_served = time.monotonic()
     while running:
         patience = None if deadline is None else max(deadline - time.monotonic(), 0)
         ready = wait(list(running), patience)
@@ -177,7 +202,7 @@ def _watch(workers: list[_Worker], served: Any) -> Any:
                 message = None
                 dead.append(worker)
             if callable(message):
-                answer = message(served)
+                answer, last_served = message(served), time.monotonic()
                 with contextlib.suppress(ConnectionError):  # The next read shows that it died.
                     worker.pipe.send(answer)
                 continue
@@ -186,21 +211,14 @@ def _watch(workers: list[_Worker], served: Any) -> Any:
             if deadline is None and (worker.report is None or worker.report.error):
                 deadline = time.monotonic() + _SETTLE_SECONDS
     if dead:
-        raise RunFailed(_describe_death(dead[0]))
+        quiet, process = time.monotonic() - last_served, dead[0].process
+        process.join(_SETTLE_SECONDS)
+        raise RunFailed(diagnosis.death(f"rank {dead[0].rank}", process.exitcode or 0, quiet))
     reports = [worker.report for worker in workers if worker.report]
     for report in sorted(reports, key=lambda report: report.time):
         if report.error:
             raise report.error
     return reports[0].result
-
-
-def _describe_death(worker: _Worker) -> str:
-    worker.process.join(_SETTLE_SECONDS)
-    status = worker.process.exitcode
-    if status is None or status >= 0:
-        return f"Rank {worker.rank} ended with status {status} before its work was done."
-    hint = " The system does that when memory runs out." if -status == signal.SIGKILL else ""
-    return f"Rank {worker.rank} was killed by {signal.Signals(-status).name}.{hint}"
 
 
 @contextlib.contextmanager

@@ -9,7 +9,7 @@ import pickle
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
 from pathlib import Path
@@ -19,10 +19,12 @@ import torch
 import torch.distributed as dist
 from torch.distributed import FileStore  # type: ignore[attr-defined]
 
+from shardwise import compat
 from shardwise.console import flush
 from shardwise.ops.native import claim_thread_pool
-from shardwise.train.faults import describe_failure
+from shardwise.train.job.processes.diagnosis import Diagnosis
 
+_ALLOCATOR_VARIABLES = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF", "PYTORCH_HIP_ALLOC_CONF")
 _to_launcher: Connection
 
 
@@ -55,6 +57,19 @@ def join_group(device_type: str, local_rank: int, timeout: float, **rendezvous: 
     dist.init_process_group(backend, timeout=datetime.timedelta(seconds=timeout), **rendezvous)
 
 
+@contextlib.contextmanager
+def expandable_segments(device_type: str) -> Iterator[None]:
+    """Buffers change size with every batch and routing, which would fragment fixed segments.
+
+    A user who has configured the allocator keeps that.
+    """
+    with contextlib.ExitStack() as stack:
+        if device_type == "cuda" and not any(map(os.environ.get, _ALLOCATOR_VARIABLES)):
+            compat.configure_allocator("expandable_segments:True")
+            stack.callback(compat.configure_allocator, "expandable_segments:False")
+        yield
+
+
 def share_cores(ranks: int) -> None:
     """Call before joining a group, since gloo's threads inherit the policy.
 
@@ -75,7 +90,7 @@ def serve(
     pipe: Connection,
     world_size: int,
     device_type: str,
-    timeout: float,
+    diagnosis: Diagnosis,
     store: Path,
 ) -> NoReturn:
     global _to_launcher
@@ -92,13 +107,15 @@ def serve(
     share_cores(world_size)
     try:
         shared = FileStore(str(store), world_size)
-        join_group(device_type, rank, timeout, store=shared, rank=rank, world_size=world_size)
-        report = Report(rank, 0.0, result=pickle.loads(function)())
+        place = {"store": shared, "rank": rank, "world_size": world_size}
+        join_group(device_type, rank, diagnosis.timeout, **place)
+        with expandable_segments(device_type):
+            report = Report(rank, 0.0, result=pickle.loads(function)())
     except KeyboardInterrupt:
         pipe.send(Report(rank, time.monotonic(), error=KeyboardInterrupt()))
         _end_with_parent()
     except Exception as error:
-        report = Report(rank, time.monotonic(), error=describe_failure(error, rank, timeout))
+        report = Report(rank, time.monotonic(), error=diagnosis.error(error, rank))
     flush()
     pipe.send(report)
     # Connections stay open until the launcher ends us, so that peers neither lose messages that
