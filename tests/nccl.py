@@ -115,9 +115,13 @@ def recorded(function, *args):
     """The function's result and every rank's log. Each rank calls it."""
     with recording() as log:
         result = function(*args)
+    return result, of_all_ranks(log)
+
+
+def of_all_ranks(log):
     logs = [None] * dist.get_world_size()
     dist.all_gather_object(logs, log)
-    return result, logs
+    return logs
 
 
 def _communicator(group):

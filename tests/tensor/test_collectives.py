@@ -1,3 +1,4 @@
+import importlib
 import os
 import time
 from datetime import timedelta
@@ -10,7 +11,7 @@ from torch.testing import assert_close
 
 import shardwise as sw
 from shardwise.tensor.comm import collectives
-from shardwise.tensor.comm.groups import current_rank, device_mesh, process_group
+from shardwise.tensor.comm.groups import _group_of, current_rank, device_mesh, process_group
 from shardwise.tensor.comm.transport import record_collectives
 from tests.pool import RankFailure, run
 
@@ -88,6 +89,21 @@ def _with_a_fake_group():
 
 def test_one_process_can_play_any_rank():
     assert run(1, _with_a_fake_group) == [((1, 2), (5, 2), [[1, 5], [4, 5, 6, 7]])]
+
+
+def _back_ends_of_subgroups():
+    importlib.import_module("torch.testing._internal.distributed.fake_pg")  # registers "fake"
+    dist.destroy_process_group()
+    dist.init_process_group("cpu:gloo,cuda:fake", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        groups = [_group_of((0,), device_type) for device_type in ("cuda", "cpu")]
+        return list(map(dist.get_backend, groups))
+    finally:
+        dist.destroy_process_group()
+
+
+def test_a_group_for_the_gpus_builds_no_gloo_mesh():
+    assert run(1, _back_ends_of_subgroups) == [["fake", "gloo"]]
 
 
 def _joins_as_under_torchrun(port):

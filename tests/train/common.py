@@ -4,10 +4,12 @@ import functools
 import itertools
 import json
 import random
+import sys
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -19,7 +21,7 @@ from shardwise.options import flag
 from shardwise.train.job import entry
 from shardwise.train.job.metrics import read_metrics
 from tests.models import tiny_model
-from tests.nccl import faults_under_nccl, recorded
+from tests.nccl import Call, faults_under_nccl, of_all_ranks, recording
 
 DEFAULTS = {"steps": 10, "batch": 6, "seq_len": 46, "lr": 2e-3, "weight_decay": 0.1, "seed": 3}
 DENSE, MOE = "qwen2", "granitemoe"  # Both tie their embeddings.
@@ -52,11 +54,33 @@ def pairs(count, seed=0):
     return [{part: turn(role) for part, role in roles.items()} for _ in range(count)]
 
 
+def _as_on_a_cluster(function):
+    """No communicator is new once there are weights, and only the world has one for objects."""
+    module, known = sys.modules["shardwise.train.trainer"], set()
+
+    def communicators():
+        return {event.communicator for event in log if isinstance(event, Call)}
+
+    def build_stage(*args, real=module.build_stage):
+        known.update(communicators())
+        return real(*args)
+
+    with (
+        recording() as log,
+        mock.patch.object(module, "build_stage", build_stage),
+        mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather,
+    ):
+        result = function()
+    assert not known or communicators() == known, communicators() - known
+    assert all(call.kwargs["group"] is dist.group.WORLD for call in gather.call_args_list)
+    return result, of_all_ranks(log)
+
+
 def held_to_nccls_rules(launch):
     def checked(function, ranks, **options):
         if ranks == 1:
             return launch(function, ranks, **options)
-        result, logs = launch(functools.partial(recorded, function), ranks, **options)
+        result, logs = launch(functools.partial(_as_on_a_cluster, function), ranks, **options)
         assert all(logs), "nothing was recorded"
         assert faults_under_nccl(logs) == []
         return result

@@ -14,6 +14,7 @@ from shardwise.data import NO_LOSS, Batch, Dataset
 from shardwise.errors import UsageError
 from shardwise.model.documents import WHOLE_ROWS
 from shardwise.ops import memory
+from shardwise.ops.operands import upload
 from shardwise.parallel.context_parallel import ContextShard
 from shardwise.parallel.state import gradient_norm
 from shardwise.tensor.comm.together import together
@@ -25,6 +26,7 @@ from shardwise.train.optimizers.muon import Muon, muon_weights
 from shardwise.train.optimizers.schedule import learning_rate
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.assembly import build_stage, compute_copies, stage_shards
+from shardwise.train.stages.communicators import connect
 from shardwise.train.stages.copies import Copies
 from shardwise.train.stages.micro_batch import MicroBatch, trimmed, unpaired
 from shardwise.train.stages.pipeline import Pipeline
@@ -48,6 +50,7 @@ class Trainer:
             memory.keep_freed_heap()
         self.mesh = spec.dims.mesh_on(device.type)
         dims = spec.dims
+        connect(spec, rank, device)
         self.stages = [build_stage(spec, rank, device, index) for index in dims.stages_of(rank)]
         self.local_shards = [each for stage in self.stages for each in stage_shards(stage, rank)]
         self._optimizers = self._make_optimizers()
@@ -91,7 +94,7 @@ class Trainer:
             optimizer.update(step, record["lr"], norm if clips else None)
         for shard in self.local_shards:
             shard.parameter.grad = None
-        return record | self._speed(batch, time.perf_counter() - started)
+        return record | self._speed(batch, started)
 
     def accumulate_gradients(self, dataset: Dataset, rows: list[int]) -> Record:
         """Leaves the gradient of the global batch in `.grad`, and returns its losses."""
@@ -127,8 +130,10 @@ class Trainer:
         return {row: values for each in ranks for row, values in each.items() if row >= 0}
 
     def highest(self, value: int) -> int:
-        """Of all the ranks' values."""
-        return int(self._everyone.all_reduce(torch.tensor(value), "max"))
+        """Of all the ranks' values. On the device, since gloo's ring is slow over many ranks."""
+        if self.mesh.size == 1:
+            return value
+        return int(self._everyone.all_reduce(upload(torch.tensor(value), self.device), "max"))
 
     def _gpu_bytes(self) -> int | None:
         """Of the smallest, so that every rank gets the same answer."""
@@ -237,12 +242,14 @@ class Trainer:
         totals = self._everyone.all_reduce(totals).cpu()
         return totals[0].item(), totals[1].item(), totals[2:].view_as(loads).long().tolist()
 
-    def _speed(self, batch: Batch, seconds: float) -> Record:
+    def _speed(self, batch: Batch, started: float) -> Record:
+        peak = self.highest(peak_memory(self.device))  # This may wait for the update.
+        seconds = time.perf_counter() - started
         return {
             "seconds": seconds,
             "tokens_per_s": int(batch.real.sum()) / seconds,
             "flops_per_s": self._work.flops(batch, _predicted_tokens(batch)) / seconds,
-            "peak_memory_bytes": self.highest(peak_memory(self.device)),
+            "peak_memory_bytes": peak,
         }
 
 

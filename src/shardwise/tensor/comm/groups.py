@@ -44,14 +44,16 @@ def current_rank(mesh: Mesh, *, meta: bool = False) -> int:
     return rank
 
 
-def process_group(mesh: Mesh, *axes: str | int) -> dist.ProcessGroup:
+def process_group(mesh: Mesh, *axes: str | int, device_type: str = "cpu") -> dist.ProcessGroup:
     """This rank's group along `axes` (by default all), ranked in the mesh's row-major order.
 
     Only the members take part in making it, so other ranks may be anywhere in their program.
+    It has only the back end for `device_type`: gloo connects every pair of a group's ranks.
     """
     members = _members(mesh, *(axes or mesh.names))
     world = dist.group.WORLD
-    return world if world and members == tuple(range(world.size())) else _group_of(members)
+    is_world = world and members == tuple(range(world.size()))
+    return world if world and is_world else _group_of(members, device_type)
 
 
 def device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
@@ -59,7 +61,7 @@ def device_mesh(mesh: Mesh, device_type: str) -> DeviceMesh:
     # Never the default group. DTensor caches meshes by their ranks and finds their groups by name,
     # so a name must mean the same ranks even after the process has joined another world.
     # Nor one of ours: a group's collectives run in turn, so ours would wait for FSDP2's prefetch.
-    groups = [_group_of(_members(mesh, name), "shardwise-mesh") for name in mesh.names]
+    groups = [_group_of(_members(mesh, name), device_type, "shardwise-mesh") for name in mesh.names]
     # A cached mesh keeps its groups alive, so their ids cannot be reused while it is here.
     key = (mesh, device_type, *map(id, groups))
     made = _device_meshes.get(key)
@@ -76,13 +78,17 @@ def _members(mesh: Mesh, *axes: str | int) -> tuple[int, ...]:
     return mesh.submesh(current_rank(mesh), *axes).ranks
 
 
-def _group_of(members: tuple[int, ...], owner: str = "shardwise") -> dist.ProcessGroup:
+def _group_of(
+    members: tuple[int, ...], device_type: str, owner: str = "shardwise"
+) -> dist.ProcessGroup:
     world = dist.group.WORLD
     assert world is not None
     known = _groups.setdefault(world, weakref.WeakValueDictionary())
-    group = known.get((members, owner))
+    backends = dict(each.split(":") for each in dist.get_backend_config().split(","))
+    backend = backends.get(device_type) or dist.get_backend()
+    group = known.get(key := (members, f"{owner}-{backend}"))
     if group is None:
-        group = known[members, owner] = compat.new_group_among(members, owner)
+        group = known[key] = compat.new_group_among(*key, backend)
     return group
 
 

@@ -83,7 +83,7 @@ class Communicator:
         self._log("all_reduce", x.nbytes)
         wire, reduce_op, decode = _reducible(x, op)
         if not x.is_meta:
-            dist.all_reduce(wire, reduce_op, group=self._group())
+            dist.all_reduce(wire, reduce_op, group=self._group(x))
         return decode(wire)
 
     def reduce_scatter(self, pieces: Sequence[Tensor], op: str = "sum") -> Tensor:
@@ -100,7 +100,9 @@ class Communicator:
         wire, reduce_op, decode = _reducible(rows, op, copy=False)
         reduced = wire.new_empty(wire.shape[1:])
         if longest and not mine.is_meta:
-            compat.reduce_scatter_single(reduced.view(-1), wire.view(-1), reduce_op, self._group())
+            compat.reduce_scatter_single(
+                reduced.view(-1), wire.view(-1), reduce_op, self._group(wire)
+            )
         return decode(reduced)[: mine.numel()].view(mine.shape)
 
     def all_gather(self, x: Tensor, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -114,7 +116,7 @@ class Communicator:
             sent = as_bytes(x)
             if missing := rows[0].nbytes - sent.numel():
                 sent = torch.cat([sent, sent.new_zeros(missing)])
-            compat.all_gather_single(as_bytes(rows), sent, self._group())
+            compat.all_gather_single(as_bytes(rows), sent, self._group(x))
         return [row[:n].view(shape) for row, n, shape in zip(rows, counts, shapes, strict=True)]
 
     def all_to_all(self, x: Tensor, send: Sequence[int], receive: Sequence[int]) -> Tensor:
@@ -126,7 +128,7 @@ class Communicator:
         if not x.is_meta:
             row = math.prod(x.shape[1:]) * x.itemsize
             incoming, outgoing = ([rows * row for rows in counts] for counts in (receive, send))
-            dist.all_to_all_single(as_bytes(out), as_bytes(x), incoming, outgoing, self._group())
+            dist.all_to_all_single(as_bytes(out), as_bytes(x), incoming, outgoing, self._group(x))
         return out
 
     def swap(self, pieces: Sequence[Tensor], shapes: Sequence[Sequence[int]]) -> list[Tensor]:
@@ -145,11 +147,11 @@ class Communicator:
         self._log("broadcast", x.nbytes)
         out = x.clone(memory_format=torch.contiguous_format)
         if not x.is_meta:
-            dist.broadcast(as_bytes(out), group=self._group(), group_src=0)
+            dist.broadcast(as_bytes(out), group=self._group(x), group_src=0)
         return out
 
-    def _group(self) -> dist.ProcessGroup:
-        return process_group(self.mesh, *self.axes)
+    def _group(self, x: Tensor) -> dist.ProcessGroup:
+        return process_group(self.mesh, *self.axes, device_type=x.device.type)
 
     def _index(self, x: Tensor) -> int:
         rank = current_rank(self.mesh, meta=x.is_meta)

@@ -80,7 +80,7 @@ def orthogonalized(matrices: Tensor) -> Tensor:
 class Muon:
     """torch's, with Nesterov momentum and `match_rms_adamw`, but in the run's compute dtype.
 
-    Every rank of `mesh`, a pipeline stage, makes it and updates together. Ranks count within that.
+    All ranks make it together. Those of `mesh` hold the same layers, and count within it.
     """
 
     def __init__(
@@ -98,7 +98,8 @@ class Muon:
         self._shards = {held.name: held for held in local_shards if held.local.numel()}
         self.moments = {"momentum": {n: torch.zeros_like(h.local) for n, h in self._shards.items()}}
         mine = {name: (held.part, held.is_first_copy) for name, held in self._shards.items()}
-        units = list(assign_units(together(mesh, lambda: mine)))
+        everyones = together(spec.dims.mesh, lambda: mine)  # A stage has no group for objects.
+        units = list(assign_units([everyones[each] for each in mesh.ranks]))
         own = [unit for unit in units if unit.owner == self._rank]
         self._unshared = [unit for unit in own if len(unit.pieces) == 1]
         self._rounds = [

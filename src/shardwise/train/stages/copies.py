@@ -31,7 +31,9 @@ class Copies:
         ends, tied = tied_ranks(spec, rank), _tied_across_stages(spec)
         unsharded = Communicator.along(mesh, ("replica", "dp"), "unsharded parameter")
         replicas = Communicator.along(mesh, "replica", "replicas")
-        trained = (shard for shard in shards if shard.parameter.requires_grad)
+        trained = (
+            shard for shard in shards if shard.parameter.requires_grad and shard.parameter.numel()
+        )
         ordered = sorted(trained, key=lambda shard: shard.name)
         sums = [
             (unsharded, [s for s in ordered if s.name in whole]),

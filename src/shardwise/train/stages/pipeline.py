@@ -73,5 +73,5 @@ def _pipeline_stage(stage: Stage, count: int, ranks: Mesh) -> PipelineStage:
         stage.device,
         input_args=placeholder if stage.is_first else hidden,
         output_args=loss if stage.is_last else hidden,
-        group=process_group(ranks),
+        group=process_group(ranks, device_type=stage.device.type),
     )
