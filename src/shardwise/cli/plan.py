@@ -40,8 +40,8 @@ def plan(
         options = dataclasses.replace(options, dtype=options.dtype or "bf16")
     in_file = read_options(config) if config else {}
     # Imported here, so that the other commands start without the trainer.
+    from shardwise.plan.ranking.request import Request
     from shardwise.plan.report import render
-    from shardwise.plan.search import Request
     from shardwise.plan.summary import make_plan
     from shardwise.train.job.inputs.model import StartingModel
 

@@ -33,7 +33,8 @@ class Memory:
 class Ledger:
     """One rank's memory, now and at its fullest, and the collectives that FSDP2 has made."""
 
-    def __init__(self) -> None:
+    def __init__(self, replicas: int) -> None:
+        self.replicas = replicas
         self.now, self.peak = Memory(), Memory()
         self.collectives: Counter[Collective] = Counter()
         self.times = 1
@@ -61,6 +62,10 @@ class Unit:
     ) -> None:
         self._ledger, self._axis, self._ranks = ledger, axis, ranks
         self.managed = {w for w in weights if is_managed(w.stored, ranks)}
+        self.own_gradients = [
+            w.stored.nbytes for w in weights if w.trains and w not in self.managed
+        ]
+        """The bytes of each that FSDP2 does not sum over the replicas."""
         self._whole = self._reduced = self._reordered = 0
         for weight in weights:
             elements = self.shard_elements(weight)
@@ -83,7 +88,11 @@ class Unit:
             return
         self._is_arriving = True
         self._ledger.now.buffers += self._whole
-        self._log("all_gather", self._whole)
+        self.log_gather()
+
+    def log_gather(self) -> None:
+        if self.managed:
+            self._log("all_gather", self._whole)
 
     def gather(self, *, forward: bool) -> None:
         if self._is_whole or not self.managed:
@@ -142,6 +151,12 @@ class Unit:
         self._has_shard_gradients, self._fresh, self._accumulated = True, 0, 0
         self._seen -= self.managed
         self._log("reduce_scatter", self._reduced)
+
+    def sum_over_replicas(self) -> None:
+        ledger, shard = self._ledger, self._reduced // self._ranks
+        if shard and ledger.replicas > 1:
+            summed = Collective("all_reduce", shard, ("replica",), ledger.replicas, CAUSE, True)
+            ledger.collectives[summed] += 1
 
     def shard_elements(self, weight: Weight) -> int:
         """With FSDP2's padding."""

@@ -1,40 +1,52 @@
-"""The cluster that a plan is for, and what work and traffic are assumed to cost on it."""
+"""The cluster that a plan is for, as its user describes it."""
 
-import math
 import re
 from dataclasses import dataclass
 
 from shardwise.errors import UsageError
 from shardwise.options import MOST_RANKS, check_ranges, option
-from shardwise.tensor.comm.transport import Collective
+from shardwise.plan.routing import busiest_load
+from shardwise.plan.timing.gpus import GPUS, Efficiency, GpuName
+from shardwise.plan.timing.rates import Rates
 
-_TFLOPS = {"bf16": 400.0, "fp32": 50.0}
 _SIZE = re.compile(r"(\d+\.?\d*|\.\d+)\s*(?:([kmgt])(i?)b?|b)", re.IGNORECASE)
+_FITTED = Efficiency()
+
+
+def _figure(help: str) -> float | None:
+    return option(None, f"{help} (default: by --gpu).", least=1e-6)  # type: ignore[no-any-return]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Machine:
-    """The defaults are round figures for nodes of eight H100s, with a 400 Gb/s link for each."""
-
     devices: int = option(8, "Devices in all.", least=1, most=MOST_RANKS)
-    memory: str = option("80GB", "Memory of one device, such as 80GB or 24GiB.")
+    gpu: GpuName = option("h100", "Whose figures to take, where you give none.")
+    memory: str | None = option(
+        None, "Memory of one device, such as 80GB or 24GiB (default: by --gpu)."
+    )
     headroom: float = option(
         0.1, "Share of memory left for all that is not a tensor.", least=0, most=0.99
     )
     node_size: int = option(8, "Devices in a node.", least=1)
-    tflops: float | None = option(
-        None, "Sustained TFLOP/s of a device (default: 400 in bf16, 50 in fp32).", least=1e-6
-    )
-    node_bandwidth: float = option(300.0, "GB/s that a device sends within its node.", least=1e-6)
-    network_bandwidth: float = option(50.0, "GB/s that a device sends to other nodes.", least=1e-6)
+    peak_tflops: float | None = _figure("The maker's TFLOP/s, of which MFU is a share")
+    memory_bandwidth: float | None = _figure("The maker's GB/s of a device's memory")
+    tflops: float | None = _figure("TFLOP/s that a device sustains in large matmuls")
+    node_bandwidth: float | None = _figure("GB/s that a device sends within its node")
+    network_bandwidth: float | None = _figure("GB/s that a device sends to other nodes")
     latency: float = option(
         10.0, "Microseconds for each doubling of a collective's ranks.", least=0
     )
+    host_time: float = option(12.0, "Microseconds that the host takes for an op.", least=0)
     overlap: float = option(
         0.8, "Share of FSDP2's traffic that hides behind compute.", least=0, most=1
     )
-    skew: float = option(
-        2.0, "Tokens at the busiest experts, as a multiple of their share.", least=1
+    load_spread: float = option(
+        0.8, "Standard deviation of the experts' loads, over their mean.", least=0
+    )
+    skew: float | None = option(
+        None,
+        "Tokens at the busiest rank's experts, over their share (default: by --load-spread).",
+        least=1,
     )
 
     def __post_init__(self) -> None:
@@ -44,7 +56,8 @@ class Machine:
 
     @property
     def memory_bytes(self) -> int:
-        match = _SIZE.fullmatch(self.memory.strip())
+        text = GPUS[self.gpu].memory if self.memory is None else self.memory
+        match = _SIZE.fullmatch(text.strip())
         if not match:
             return 0
         number, prefix, binary = match.groups()
@@ -55,26 +68,25 @@ class Machine:
     def usable_bytes(self) -> int:
         return round(self.memory_bytes * (1 - self.headroom))
 
-    def flops_per_second(self, dtype: str) -> float:
-        return (self.tflops or _TFLOPS[dtype]) * 1e12
+    def skew_at(self, experts: int, ep: int) -> float:
+        return 1.0 if ep == 1 else self.skew or busiest_load(experts, ep, self.load_spread)
 
-    def seconds(self, collective: Collective, stride: int) -> float:
-        """For a group whose ranks are `stride` apart."""
-        if self.devices <= self.node_size or self.node_size % (stride * collective.ranks) == 0:
-            bandwidth = self.node_bandwidth
-        elif collective.kind in ("send", "all_to_all"):
-            bandwidth = self.network_bandwidth
-        else:
-            # A ring leaves a node over the links of all its members there.
-            links = max(self.node_size // stride, 1)
-            bandwidth = min(self.node_bandwidth, links * self.network_bandwidth)
-        latency = self.latency * 1e-6 * math.ceil(math.log2(collective.ranks))
-        return latency + bytes_sent(collective) / (bandwidth * 1e9)
-
-
-def bytes_sent(collective: Collective) -> float:
-    """By one rank, if the collective runs as a ring."""
-    if collective.kind == "send":
-        return collective.bytes
-    passes = 2 if collective.kind == "all_reduce" else 1
-    return passes * collective.bytes * (collective.ranks - 1) / collective.ranks
+    def rates(self, dtype: str, efficiency: Efficiency = _FITTED) -> Rates:
+        gpu = GPUS[self.gpu]
+        peak = self.peak_tflops or (gpu.bf16_tflops if dtype == "bf16" else gpu.fp32_tflops)
+        # Other kernels keep their proportion to a rate that the user gives.
+        full = 1e12 * (self.tflops / efficiency.matmul if self.tflops else peak)
+        return Rates(
+            peak=1e12 * max(peak, self.tflops or 0),
+            matmul=full * efficiency.matmul,
+            grouped_matmul=full * efficiency.grouped_matmul,
+            attention=full * gpu.attention,
+            memory=1e9 * (self.memory_bandwidth or gpu.memory_bandwidth) * efficiency.memory,
+            node=1e9 * (self.node_bandwidth or gpu.node_bandwidth * efficiency.links),
+            network=1e9 * (self.network_bandwidth or gpu.network_bandwidth * efficiency.links),
+            # In one node, every group tiles it.
+            node_size=0 if self.devices <= self.node_size else self.node_size,
+            latency=1e-6 * self.latency,
+            op=1e-6 * self.host_time,
+            overlap=self.overlap,
+        )

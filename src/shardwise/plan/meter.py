@@ -1,9 +1,9 @@
-"""Counts the bytes and FLOPs of ops on meta tensors, as the kernels of a device would run them."""
+"""Counts the memory and work of ops on meta tensors, as a device's kernels would run them."""
 
 import functools
 import math
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,6 +21,10 @@ from shardwise.rules import operands_of
 
 _MATMULS = ("aten::mm", "aten::addmm", "aten::addmm_", "aten::bmm", "aten::baddbmm")
 _MATMULS_TO_FP32 = ("aten::mm.dtype", "aten::addmm.dtype_out")
+# By how their names start.
+_NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::lift_fresh")
+_ONLY_WRITE = ("aten::new_", "aten::zero", "aten::ones", "aten::full", "aten::fill")
+_GATHERS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten::gather")
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,13 +35,37 @@ class Span:
     net: int
 
 
+@dataclass(slots=True)
+class Work:
+    """What some ops ask of a device. The first three are FLOPs."""
+
+    matmul: float = 0.0
+    grouped_matmul: float = 0.0
+    attention: float = 0.0
+    bytes: float = 0.0
+    """Read and written, but for weights and their gradients: so it grows with the tokens."""
+    head_bytes: float = 0.0
+    """Of attention's queries, keys, values and outputs."""
+    ops: int = 0
+    """Views included, since the host runs those too."""
+
+    @property
+    def flops(self) -> float:
+        return self.matmul + self.grouped_matmul + self.attention
+
+
 class Meter(compat.TorchDispatchMode):
     def __init__(self, embedding_shape: torch.Size, *, on_gpu: bool) -> None:
         super().__init__()
         self._embedding_shape, self._on_gpu = embedding_shape, on_gpu
-        self.flops = 0.0
+        self.work = Work()
+        self._weights: dict[int, torch.UntypedStorage] = {}
         self._peak = self._net = 0
         self._live: dict[int, weakref.ref[torch.UntypedStorage]] = {}
+
+    def leave_out(self, weight: Tensor) -> None:
+        """Of `Work.bytes`."""
+        self._weights[id(weight.untyped_storage())] = weight.untyped_storage()
 
     def lap(self) -> Span:
         """Since the last lap."""
@@ -55,9 +83,12 @@ class Meter(compat.TorchDispatchMode):
             if is_sum and args[0].shape == self._embedding_shape and not torch.is_grad_enabled():
                 return args[0]
             result = func(*args, **kwargs)
+            self.work.ops += 1
             if not func.is_view:
-                self.flops += self._flops(name, args)
-                self._count(operands_of([result], {}), operands_of(args, kwargs))
+                results, operands = operands_of([result], {}), operands_of(args, kwargs)
+                self._count_flops(name, args)
+                self.work.bytes += self._moved(_passes(name, operands, results, kwargs))
+                self._count(results, operands)
             if name == "shardwise::attention_backward":
                 self._peak = max(self._peak, self._net + self._attention_sums(*args[1:4]))
             return result
@@ -85,22 +116,52 @@ class Meter(compat.TorchDispatchMode):
         del self._live[key]
         self._net -= size
 
-    def _flops(self, name: str, args: Sequence[Any]) -> float:
+    def _moved(self, tensors: Iterable[Tensor]) -> int:
+        return sum(
+            x.itemsize * math.prod(n for n, step in zip(x.shape, x.stride(), strict=True) if step)
+            for x in tensors
+            if x.is_meta and id(x.untyped_storage()) not in self._weights
+        )
+
+    def _count_flops(self, name: str, args: Sequence[Any]) -> None:
+        work = self.work
         if name in _MATMULS_TO_FP32:
             name, args = name.partition(".")[0], args[:-1]
         if name in _MATMULS:
-            return 2 * args[-2].numel() * args[-1].shape[-1]
-        if name == "shardwise::gmm":
-            return 2 * len(args[0]) * math.prod(unflattened(args[1], *args[8:]).shape[1:])
-        if name == "shardwise::attention":
-            q, _, v, _, lengths, _, window, *_ = args
-            return 2 * _visible_pairs(lengths, window) * q.shape[1] * (q.shape[2] + v.shape[2])
-        if name == "shardwise::attention_backward":
-            _, q, _, v, _, _, lengths, _, window, *_ = args
+            work.matmul += 2 * args[-2].numel() * args[-1].shape[-1]
+        elif name == "shardwise::gmm":
+            matrix = math.prod(unflattened(args[1], *args[8:]).shape[1:])
+            work.grouped_matmul += 2 * len(args[0]) * matrix
+        elif name == "shardwise::tgmm":
+            work.grouped_matmul += 2 * args[0].numel() * args[1].shape[1]
+        elif name == "shardwise::attention":
+            q, k, v, _, lengths, _, window, *_ = args
+            self._count_attention(q, k, v, _visible_pairs(lengths, window), 1, 1)
+        elif name == "shardwise::attention_backward":
+            _, q, k, v, _, _, lengths, _, window, *_ = args
             # Four products, and the scores again.
-            sizes = 3 * q.shape[2] + 2 * v.shape[2]
-            return 2 * _visible_pairs(lengths, window) * q.shape[1] * sizes
-        return 0
+            self._count_attention(q, k, v, _visible_pairs(lengths, window), 3, 2)
+
+    def _count_attention(
+        self, q: Tensor, k: Tensor, v: Tensor, pairs: int, of_keys: int, of_values: int
+    ) -> None:
+        """With that many products as wide as a key, and as a value."""
+        (tokens, heads, key), value = q.shape, v.shape[2]
+        self.work.attention += 2 * pairs * heads * (of_keys * key + of_values * value)
+        self.work.head_bytes += q.nbytes + k.nbytes + v.nbytes + tokens * heads * value * q.itemsize
+
+
+def _passes(
+    name: str, operands: list[Tensor], results: list[Tensor], kwargs: dict[str, Any]
+) -> list[Tensor]:
+    """A tensor for each time that the op reads or writes one."""
+    if name.startswith(_NO_KERNEL):
+        return []
+    if name.startswith(_ONLY_WRITE):
+        return results
+    if name.startswith(_GATHERS):
+        return results * 2
+    return operands if name == "aten::copy_" or "out" in kwargs else operands + results
 
 
 def _visible_pairs(lengths: Sequence[int], window: int | None) -> int:
@@ -109,7 +170,7 @@ def _visible_pairs(lengths: Sequence[int], window: int | None) -> int:
 
 
 class _ShapeSteps(Steps):
-    """Allocates what the compiled kernels do, so that the layer's temporaries are seen."""
+    """Allocates and counts what the compiled kernels do, so that the layer's insides are seen."""
 
     def __init__(self, meter: Meter) -> None:
         self._meter = meter
@@ -124,7 +185,8 @@ class _ShapeSteps(Steps):
     ) -> Tensor:
         rows = len(lhs if lhs_rows is None else lhs_rows)
         depth = rhs.shape[1] + (0 if plus is None else plus[0].shape[1])
-        self._meter.flops += 2 * rows * depth * rhs.shape[2]
+        self._meter.work.grouped_matmul += 2 * rows * depth * rhs.shape[2]
+        self._meter.work.bytes += rows * (depth + rhs.shape[2]) * lhs.itemsize
         return lhs.new_empty(rows, rhs.shape[2])
 
     def tgmm(
@@ -136,19 +198,22 @@ class _ShapeSteps(Steps):
         bounds: Tensor,
     ) -> Tensor:
         rows = len(lhs if lhs_rows is None else lhs_rows)
-        self._meter.flops += 2 * rows * lhs.shape[1] * rhs.shape[1]
-        return lhs.new_empty(len(bounds) - 1, lhs.shape[1], rhs.shape[1])
+        self._meter.work.grouped_matmul += 2 * rows * lhs.shape[1] * rhs.shape[1]
+        self._meter.work.bytes += rows * (lhs.shape[1] + rhs.shape[1]) * lhs.itemsize
+        return lhs.new_zeros(len(bounds) - 1, lhs.shape[1], rhs.shape[1])
 
     def gate(self, preactivation: Tensor, bounds: Tensor, activation: str) -> Tensor:
-        return preactivation.new_empty(len(preactivation), preactivation.shape[1] // 2)
+        return preactivation.new_zeros(len(preactivation), preactivation.shape[1] // 2)
 
     def gate_backward(
         self, grad: Tensor, preactivation: Tensor, weights: Tensor, bounds: Tensor, activation: str
     ) -> tuple[Tensor, Tensor, Tensor]:
+        self._meter.work.bytes += 2 * (grad.nbytes + preactivation.nbytes)
         return grad, torch.empty_like(preactivation), torch.empty_like(weights)
 
     def combine(self, values: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-        return values.new_empty(len(rows), values.shape[1])
+        self._meter.work.bytes += values.nbytes
+        return values.new_zeros(len(rows), values.shape[1])
 
 
 def _experts(steps: Steps, *inputs: Any) -> tuple[Tensor, Tensor]:

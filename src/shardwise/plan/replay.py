@@ -5,17 +5,23 @@ from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from shardwise.parallel.dims import ParallelDims
 from shardwise.parallel.fsdp_schedule import Unsharded
+from shardwise.plan import schedule
 from shardwise.plan.fsdp import Ledger, Memory, Unit
 from shardwise.plan.meter import Span
+from shardwise.plan.schedule import Action
 from shardwise.plan.trace import Block, Experts, Gradient, Pass, Trace, Weight
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.spec import TrainSpec
+from shardwise.train.stages.copies import _BUCKET_BYTES as BUCKET_BYTES
+
+_EVERY_AXIS = ("pp", "dp", "cp", "tp")
 
 
 @dataclass(frozen=True)
-class StageStep:
-    """Of the first rank of a stage, which is its fullest."""
+class RankStep:
+    """Of the first of the ranks that hold the same stages, which is their fullest."""
 
     memory: Memory
     """At the peak."""
@@ -31,35 +37,111 @@ class StageStep:
         return repeated + self.fsdp + self.closing
 
 
-def replay_stages(spec: TrainSpec, trace: Trace, kept: Unsharded) -> list[StageStep]:
-    """A middle stage that is like an earlier one stands for it, with no more in flight."""
-    known: dict[object, StageStep] = {}
-    stages, steps = spec.dims.stages, []
-    for index, layers in enumerate(stages):
-        key = (index == 0, index == len(stages) - 1, *(id(trace.layers[at]) for at in layers))
-        if key not in known:
-            known[key] = replay(spec, trace, index, kept)
+def replay_ranks(spec: TrainSpec, trace: Trace, kept: Unsharded) -> list[RankStep]:
+    """Along the pipeline. A middle rank stands for later ones like it, with no more in flight."""
+    known: dict[object, RankStep] = {}
+    dims, steps = spec.dims, []
+    for rank in range(dims.pp):
+        stages = dims.stages[rank :: dims.pp]
+        blocks = (tuple(id(trace.layers[at]) for at in layers) for layers in stages)
+        if (key := (rank == 0, rank == dims.pp - 1, *blocks)) not in known:
+            known[key] = replay(spec, trace, rank, kept)
         steps.append(known[key])
     return steps
 
 
-def replay(spec: TrainSpec, trace: Trace, stage: int, kept: Unsharded) -> StageStep:
-    rank = _Rank(spec, trace, stage, kept)
-    rank.run_step()
-    passes = [each for part in rank.parts for each in (part.block.forward, part.block.backward)]
+def replay(spec: TrainSpec, trace: Trace, rank: int, kept: Unsharded) -> RankStep:
+    """`rank` is a place in the pipeline."""
+    dims, ledger = spec.dims, Ledger(spec.dims.replicas)
+    indices = range(rank, len(dims.stages), dims.pp)
+    stages = [_Stage(spec, trace, index, kept, ledger) for index in indices]
+    blocks = [part.block for stage in stages for part in stage.parts]
+    passes = [each for block in blocks for each in (block.forward, block.backward)]
     collectives = Counter(itertools.chain.from_iterable(each.collectives for each in passes))
-    for has_peer, backward in ((not rank.is_last, False), (not rank.is_first, True)):
-        if has_peer:
-            collectives[Collective("send", trace.boundary_bytes, ("pp",), 2, "stage", backward)] = 1
-    flops, closing = sum(each.flops for each in passes), _closing(spec, rank.tied_bytes)
-    return StageStep(rank.ledger.peak, flops, collectives, rank.ledger.collectives, closing)
+    sent = [False for s in stages if not s.is_last] + [True for s in stages if not s.is_first]
+    collectives.update(
+        Collective("send", trace.boundary_bytes, ("pp",), 2, "stage", x) for x in sent
+    )
+    # The schedule allocates a place for every message that the step will receive before it begins.
+    ledger.now.buffers += len(sent) * dims.micro_batches * trace.boundary_bytes
+    if dims.vp == 1:
+        _run_1f1b(stages[0], ledger, dims, rank)
+    else:
+        _run_interleaved(stages, ledger, dims, rank, trace.boundary_bytes)
+    units = [unit for stage in stages for unit in stage.units]
+    for unit in units:
+        unit.sum_over_replicas()
+    tied_bytes = sum(stage.tied_bytes for stage in stages)
+    buckets = _buckets([size for unit in units for size in unit.own_gradients if dims.replicas > 1])
+    # A bucket is joined, and then copied for its all-reduce.
+    ledger.watch(buffers=max(tied_bytes, 2 * max(buckets, default=0)))
+    flops, closing = sum(each.work.flops for each in passes), _closing(spec, tied_bytes, buckets)
+    return RankStep(ledger.peak, flops, collectives, ledger.collectives, closing)
 
 
-def _closing(spec: TrainSpec, tied_bytes: int) -> Counter[Collective]:
+def _run_1f1b(stage: "_Stage", ledger: Ledger, dims: ParallelDims, rank: int) -> None:
+    """One stage alone follows it too. Passes that only repeat the last are counted."""
+
+    def repeat(times: int, *passes: Callable[[], None]) -> None:
+        before, ledger.times = ledger.now.activations, times
+        for run in passes if times > 0 else ():
+            run()
+        ledger.now.activations += (ledger.now.activations - before) * (times - 1)
+        ledger.times = 1
+
+    count, in_flight = dims.micro_batches, schedule.in_flight(dims, rank)
+    for times in (1, in_flight - 2, min(in_flight - 1, 1)):
+        repeat(times, stage.forward)
+    for times in (min(count - in_flight, 1), count - in_flight - 1):
+        repeat(times, stage.backward, stage.forward)
+    # A pipeline reduces only after its last backward pass.
+    stage.is_ending = dims.pp == 1
+    for _ in range(min(in_flight, 2)):
+        repeat(1, stage.backward)
+    ledger.now.activations = 0
+    stage.reduce()
+
+
+def _run_interleaved(
+    stages: list["_Stage"], ledger: Ledger, dims: ParallelDims, rank: int, message: int
+) -> None:
+    actions, now = schedule.shortened(dims, rank), ledger.now
+    # This schedule also keeps what it has sent, until the step ends.
+    sends = {(Action.FORWARD, at): not stage.is_last for at, stage in enumerate(stages)}
+    sends |= {(Action.BACKWARD, at): not stage.is_first for at, stage in enumerate(stages)}
+    left_out = dims.micro_batches - actions.count((Action.FORWARD, 0))
+    before = now.buffers
+    now.buffers += left_out * sum(sends.values()) * message
+    for action, at in actions:
+        stage = stages[at]
+        if action in (Action.FORWARD, Action.BACKWARD):
+            stage.await_gather()
+        _ACTIONS[action](stage)
+        if action is Action.BACKWARD:
+            now.buffers += (sends[Action.FORWARD, at] + sends[action, at]) * message
+    now.buffers, now.activations = before, 0
+    for at, count in enumerate(schedule.gathers(dims, rank)):
+        ledger.times = count - actions.count((Action.GATHER, at))
+        for unit in stages[at].units:
+            unit.log_gather()
+
+
+def _buckets(sizes: list[int]) -> list[int]:
+    buckets = [0]
+    for size in sizes:
+        if buckets[-1] + size > BUCKET_BYTES:
+            buckets.append(0)
+        buckets[-1] += size
+    return list(filter(None, buckets))
+
+
+def _closing(spec: TrainSpec, tied_bytes: int, buckets: list[int]) -> Counter[Collective]:
     dims, closing = spec.dims, Counter[Collective]()
+    for size in buckets:
+        closing[Collective("all_reduce", size, ("replica",), dims.replicas, "replicas", False)] += 1
     if tied_bytes:
         closing[Collective("all_reduce", tied_bytes, ("pp",), 2, "tied embedding", False)] = 1
-    ranks, loads = dims.pp * dims.dp * dims.tp, len(spec.routed_layers)
+    ranks, loads = dims.pp * dims.dp * dims.cp * dims.tp, len(spec.routed_layers)
     # Each is an fp64 or an int64: two losses with the experts' loads, the norm, and peak memory.
     numbers = [
         (2 + loads * spec.sizes.experts, "metrics"),
@@ -67,7 +149,7 @@ def _closing(spec: TrainSpec, tied_bytes: int) -> Counter[Collective]:
         (1, "metrics"),
     ]
     for count, cause in numbers if ranks > 1 else ():
-        closing[Collective("all_reduce", 8 * count, ("pp", "dp", "tp"), ranks, cause, False)] += 1
+        closing[Collective("all_reduce", 8 * count, _EVERY_AXIS, ranks, cause, False)] += 1
     return closing
 
 
@@ -79,29 +161,29 @@ class _Part:
     """Layers have this, and a unit of their own. The embedding and the head share the root's."""
 
 
-class _Rank:
-    def __init__(self, spec: TrainSpec, trace: Trace, stage: int, kept: Unsharded) -> None:
-        dims, self.ledger = spec.dims, Ledger()
-        self._dims, self._stage, self._kept = dims, stage, kept
-        self._is_ending = False
-        self.is_first, self.is_last = stage == 0, stage == dims.pp - 1
-        expert_dp = dims.dp * dims.tp // (dims.ep * dims.etp)
+class _Stage:
+    def __init__(
+        self, spec: TrainSpec, trace: Trace, index: int, kept: Unsharded, ledger: Ledger
+    ) -> None:
+        dims, self.ledger, self._kept = spec.dims, ledger, kept
+        self.is_ending = False
+        self.is_first, self.is_last = index == 0, index == len(dims.stages) - 1
 
         def unit(weights: list[Weight], of_experts: bool = False) -> Unit:
-            group = ("expert_dp", expert_dp) if of_experts else ("dp", dims.dp)
+            group = ("expert_dp", dims.expert_shards) if of_experts else ("dp", dims.shards)
             own = [weight for weight in weights if weight.is_expert == of_experts]
             return Unit(self.ledger, own, *group, spec.compute_dtype)
 
         before, after = [trace.embedding] * self.is_first, [trace.head] * self.is_last
         self._root = unit([weight for block in (*before, *after) for weight in block.weights])
-        layers = [trace.layers[index] for index in dims.stages[stage]]
+        layers = [trace.layers[at] for at in dims.stages[index]]
         self.parts = [
             *(_Part(block, self._root) for block in before),
             *(_Part(block, unit(block.weights), unit(block.weights, True)) for block in layers),
             *(_Part(block, self._root) for block in after),
         ]
         own = [[part.unit, part.experts] for part in self.parts if part.experts]
-        self._units = [self._root, *(unit for layer in own for unit in reversed(layer))]
+        self.units = [self._root, *(unit for layer in own for unit in reversed(layer))]
         self._next_in_forward, self._next_in_backward = (
             {one[0]: following for one, following in itertools.pairwise([[self._root], *order])}
             for order in (own, own[::-1])
@@ -113,37 +195,24 @@ class _Rank:
             self.tied_bytes = (
                 table.trains * table.stored.itemsize * self._root.shard_elements(table)
             )
-        # The schedule allocates a place for every message of the step before it begins.
-        peers = (not self.is_first) + (not self.is_last)
-        self.ledger.now.buffers += peers * dims.micro_batches * trace.boundary_bytes
 
-    def run_step(self) -> None:
-        """1F1B, which one stage follows too. Passes that only repeat the last are counted."""
-        count = self._dims.micro_batches
-        in_flight = min(count, self._dims.pp - self._stage)
-        for times in (1, in_flight - 2, min(in_flight - 1, 1)):
-            self._repeat(times, self._forward)
-        for times in (min(count - in_flight, 1), count - in_flight - 1):
-            self._repeat(times, self._backward, self._forward)
-        # A pipeline reduces only after its last backward pass.
-        self._is_ending = self._dims.pp == 1
-        for _ in range(min(in_flight, 2)):
-            self._repeat(1, self._backward)
-        self.ledger.now.activations, self._is_ending = 0, True
+    def start_gather(self) -> None:
+        for unit in self.units:
+            unit.prefetch()
+
+    def await_gather(self) -> None:
+        for unit in self.units:
+            unit.gather(forward=False)
+
+    def reshard(self) -> None:
+        for unit in self.units:
+            unit.reshard()
+
+    def reduce(self) -> None:
+        self.is_ending = True
         self._finish_the_rest()
-        self.ledger.watch(buffers=self.tied_bytes)
 
-    def _repeat(self, times: int, *passes: Callable[[], None]) -> None:
-        if times < 1:
-            return
-        now = self.ledger.now
-        before, self.ledger.times = now.activations, times
-        for run in passes:
-            run()
-        now.activations += (now.activations - before) * (times - 1)
-        self.ledger.times = 1
-
-    def _forward(self) -> None:
+    def forward(self) -> None:
         before = self.ledger.now.activations
         self._before_forward(self._root)
         for part in self.parts:
@@ -155,7 +224,7 @@ class _Rank:
         self.ledger.keep("all_gather", 0)
         self._saved = self.ledger.now.activations - before
 
-    def _backward(self) -> None:
+    def backward(self) -> None:
         after = self.ledger.now.activations - self._saved
         self._before_backward(self._root)
         for part in reversed(self.parts):
@@ -199,14 +268,23 @@ class _Rank:
             following.prefetch()
 
     def _after_backward(self, unit: Unit) -> None:
-        if self._is_ending or not self._kept:
+        if self.is_ending or not self._kept:
             unit.reshard()
-        if self._is_ending or self._kept < Unsharded.GRADIENTS:
+        if self.is_ending or self._kept < Unsharded.GRADIENTS:
             unit.reduce()
         else:
             unit.accumulate()
 
     def _finish_the_rest(self) -> None:
-        for unit in self._units:
+        for unit in self.units:
             self._after_backward(unit)
         self.ledger.keep("reduce_scatter", 0)
+
+
+_ACTIONS = {
+    Action.GATHER: _Stage.start_gather,
+    Action.FORWARD: _Stage.forward,
+    Action.BACKWARD: _Stage.backward,
+    Action.REDUCE: _Stage.reduce,
+    Action.RESHARD: _Stage.reshard,
+}

@@ -3,18 +3,20 @@
 import itertools
 from collections.abc import Iterator, Sequence
 
-from shardwise.plan.estimate import AXES
-from shardwise.plan.search import DEGREES
+from shardwise.options import flag
+from shardwise.plan.ranking.request import DEGREES
 from shardwise.plan.summary import Json, size
+from shardwise.plan.timing.step import AXES
 
 _PARTS = ("weights", "gradients", "optimizer", "activations", "buffers", "total")
+_CAUSES = ("compute", "memory", "host", "optimizer", "bubble", *AXES)
 _LOSERS_SHOWN = 6
 
 
 def render(plan: Json) -> str:
     sections = [_heading(plan)]
     if plan["layouts"]:
-        sections += [_speeds(plan), _memories(plan), _traffic(plan)]
+        sections += [_speeds(plan), _causes(plan), _memories(plan), _traffic(plan)]
     sections += [_losers(plan), _assumptions(plan)]
     if "explain" in plan:
         sections.append(_explanation(plan["explain"]))
@@ -50,7 +52,7 @@ def _heading(plan: Json) -> Iterator[str]:
     lora += f" on {plan['quantized']}" * bool(plan["quantized"])
     yield f"{plan['model']}: {plan['parameters']:,} parameters, {plan['dtype']}{lora}"
     yield (
-        f"{machine['devices']:,} x {size(machine['memory'])}, of which "
+        f"{machine['devices']:,} x {machine['gpu']} of {size(machine['memory'])}, with "
         f"{size(machine['usable_memory'])} for tensors; a step is {plan['batch']:,} "
         f"{'pairs of twice' if plan['pairs'] else 'rows of'} "
         f"{plan['seq_len']:,} tokens"
@@ -59,16 +61,55 @@ def _heading(plan: Json) -> Iterator[str]:
 
 
 def _speeds(plan: Json) -> Iterator[str]:
-    yield "Layouts that fit, best first" + " (balanced / skewed routing)" * bool(plan["experts"])
-    rows = [["#", "layout", "micro-batches", "seconds a step", "bubble", "imbalance"]]
+    routings, whole = _routings(plan), [f"{plan['steps']:,} steps"] if plan["steps"] else []
+    yield "Layouts that fit, best first" + " by skewed routing (balanced / skewed)" * bool(
+        plan["experts"]
+    )
+    rows = [
+        ["#", "layout", "micro-batches", "imbalance", "seconds a step", "tokens/s", "MFU", *whole]
+    ]
     for number, layout in enumerate(plan["layouts"], 1):
-        seconds = " / ".join(f"{layout['seconds'][name]:.3g}" for name in _routings(plan))
-        imbalance = " / ".join(f"{layout['imbalance'][name]:.2f}" for name in _routings(plan))
-        batches = f"{layout['micro_batches']} of {layout['micro_batch']}"
         rows.append(
-            [f"{number}", _name(layout), batches, seconds, f"{layout['bubble']:.0%}", imbalance]
+            [
+                f"{number}",
+                _name(layout),
+                f"{layout['micro_batches']} of {layout['micro_batch']}",
+                " / ".join(f"{layout['imbalance'][name]:.2f}" for name in routings),
+                " / ".join(_rounded(layout["seconds"][name]) for name in routings),
+                _rounded(layout["tokens_per_s"]),
+                f"{layout['mfu']:.0%}",
+                *(_duration(layout["run_seconds"]) for _ in whole),
+            ]
         )
     yield from table(rows, left=2)
+
+
+def _rounded(number: float) -> str:
+    """To three digits."""
+    return f"{float(f'{number:.3g}'):,.12g}"
+
+
+def _duration(seconds: float) -> str:
+    units = (("days", 86400), ("hours", 3600), ("minutes", 60))
+    name, length = next((unit for unit in units if seconds >= 2 * unit[1]), ("seconds", 1))
+    return f"{_rounded(seconds / length)} {name}"
+
+
+def _causes(plan: Json) -> Iterator[str]:
+    yield "Where a step's time goes; under a mesh axis, to traffic that nothing hides"
+    shares = [
+        {
+            cause: part / each["seconds"]["skewed"]
+            for cause, part in each["seconds_by_cause"].items()
+        }
+        for each in plan["layouts"]
+    ]
+    shown = [cause for cause in _CAUSES if any(each.get(cause, 0) >= 0.005 for each in shares)]
+    rows = [
+        [f"{number}", *(f"{each.get(cause, 0):.0%}" for cause in shown)]
+        for number, each in enumerate(shares, 1)
+    ]
+    yield from table([["#", *shown], *rows], left=1)
 
 
 def _memories(plan: Json) -> Iterator[str]:
@@ -110,18 +151,22 @@ def _losers(plan: Json) -> Iterator[str]:
 
 def _assumptions(plan: Json) -> Iterator[str]:
     machine = plan["machine"]
-    yield "Cost model: matmul FLOPs at a fixed rate, ring collectives, and the 1F1B bubble"
-    rows = [
-        [f"--tflops {machine['tflops']:g}", "sustained by a device"],
-        [f"--node-size {machine['node_size']}", "devices in a node"],
-        [f"--node-bandwidth {machine['node_bandwidth']:g}", "GB/s a device, within its node"],
-        [f"--network-bandwidth {machine['network_bandwidth']:g}", "GB/s a device, between nodes"],
-        [f"--latency {machine['latency']:g}", "microseconds for each doubling of a group"],
-        [f"--overlap {machine['overlap']:g}", "of FSDP2's traffic hides behind compute; no other"],
-        [f"--headroom {machine['headroom']:g}", "of memory is left for all that is not a tensor"],
-    ]
+    yield f"Assumed, from --gpu {machine['gpu']} where you gave no figure"
+    meanings = {
+        "peak_tflops": "the maker's, of which MFU is a share",
+        "tflops": "sustained by a device in large matmuls",
+        "memory_bandwidth": "GB/s, the maker's",
+        "node_size": "devices in a node",
+        "node_bandwidth": "GB/s a device, within its node",
+        "network_bandwidth": "GB/s a device, between nodes",
+        "latency": "microseconds for each doubling of a group",
+        "host_time": "microseconds for each op",
+        "overlap": "of FSDP2's traffic can hide behind compute; no other",
+        "headroom": "of memory is left for all that is not a tensor",
+    }
     if plan["experts"]:
-        rows.append([f"--skew {machine['skew']:g}", "times their share goes to one rank's experts"])
+        meanings["skew"] = "times their share goes to one rank's experts, in the best layout"
+    rows = [[f"{flag(name)} {machine[name]:.4g}", words] for name, words in meanings.items()]
     yield from table(rows, left=2)
 
 

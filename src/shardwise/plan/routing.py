@@ -2,10 +2,20 @@
 
 import math
 from dataclasses import dataclass
+from statistics import NormalDist
 
 from shardwise.layout import even_share
 from shardwise.model.structure import Sizes
 from shardwise.parallel.dims import ParallelDims
+
+
+def busiest_load(experts: int, ep: int, spread: float) -> float:
+    """The busiest of `ep` ranks' tokens over their share, if experts' loads vary independently.
+
+    `spread` is the standard deviation of an expert's load, over the mean.
+    """
+    highest = NormalDist().inv_cdf((ep - 0.375) / (ep + 0.25))  # Blom's, for `ep` normal draws
+    return 1 + highest * spread * math.sqrt(ep / experts)
 
 
 @dataclass(frozen=True)

@@ -21,12 +21,14 @@ from torch import Tensor, nn
 
 from shardwise import compat
 from shardwise.model.configs import build_model, quietly, text_config
+from shardwise.model.documents import WHOLE_ROWS
 from shardwise.model.meta import AssumedValues
 from shardwise.model.shrink import shallow
 from shardwise.model.structure import find_layers, layer_kinds, within
 from shardwise.model.survey import hidden_argument
+from shardwise.parallel.context_parallel import ContextShard
 from shardwise.parallel.token_dispatch import assumed_routing
-from shardwise.plan.meter import Meter, Span
+from shardwise.plan.meter import Meter, Span, Work
 from shardwise.plan.routing import AssumedRouting
 from shardwise.rules import operands_of
 from shardwise.tensor.comm.transport import Collective, record_collectives
@@ -69,7 +71,7 @@ class Experts(enum.Enum):
 class Pass:
     events: list[Span | Gradient | Experts] = field(default_factory=list)
     collectives: list[Collective] = field(default_factory=list)
-    flops: float = 0.0
+    work: Work = field(default_factory=Work)
 
     @property
     def net(self) -> int:
@@ -96,7 +98,7 @@ class Trace:
     @property
     def flops(self) -> float:
         blocks = (self.embedding, *self.layers, self.head)
-        return sum(block.forward.flops + block.backward.flops for block in blocks)
+        return sum(block.forward.work.flops + block.backward.work.flops for block in blocks)
 
 
 @dataclass(frozen=True)
@@ -136,7 +138,7 @@ def _in_role(short: TrainSpec, role: _Role, stand_in: int) -> TrainSpec:
 
 
 class Tracer:
-    """Traces layouts of one model. Those that differ only in dp or pp share their trace."""
+    """Traces layouts of one model. A trace serves for any dp, replicas, pp and vp."""
 
     def __init__(self, spec: TrainSpec) -> None:
         whole = build_model(spec.config)
@@ -174,7 +176,7 @@ class Tracer:
         return self._traces[key]
 
     def shortened(self, spec: TrainSpec, role: _Role | None = None) -> TrainSpec:
-        """The traced layers in one stage, on the fewest ranks that have the same tp, ep and etp.
+        """The traced layers in one stage, on the fewest ranks with the same cp, tp, ep and etp.
 
         With a `role`, only the layers' blocks are of use.
         """
@@ -185,13 +187,15 @@ class Tracer:
             config = copy.deepcopy(self._config)
             if not is_tied:
                 config.tie_word_embeddings = text_config(config).tie_word_embeddings = False
-            alone = dataclasses.replace(options, pp=1, stage_layers=())
+            alone = dataclasses.replace(options, pp=1, vp=1, stage_layers=())
             short = spec.standing_in(config, alone, spec.seq_len, role.layer if role else None)
             self._short[key] = _in_role(short, role, self.stand_ins[role.layer]) if role else short
         short, group = self._short[key], dims.ep * dims.etp
         dims = dataclasses.replace(
             dims,
-            dp=group // math.gcd(group, dims.tp),
+            dp=group // math.gcd(group, dims.cp * dims.tp),
+            replicas=1,
+            vp=1,
             stages=short.dims.stages,
             micro_batches=1,
         )
@@ -206,7 +210,9 @@ def record(
     routing = AssumedRouting(spec.sizes, spec.dims, skew)
     data = FullRows(rows, spec.seq_len, spec.sizes.vocabulary, packed=spec.paths.packing != "off")
     objective = None if spec.options.is_sft else lambda logprobs, _ids: logprobs.sum()
-    micro_batch = MicroBatch(data.batch(range(rows)), _META, objective)
+    context = spec.dims.mesh_on("meta").submesh(0, "cp")
+    shard = ContextShard(0, context.size, context) if context.size > 1 else WHOLE_ROWS
+    micro_batch = MicroBatch(data.batch(range(rows)), _META, objective, shard)
     stage.begin_step([micro_batch], 1.0)
     prepare(stage)
     embedding = stage.get_parameter(f"{spec.structure.embedding}.weight")
@@ -238,6 +244,7 @@ class _Recorder:
         layers = [stage.get_submodule(path) for path in stage.layer_paths]
         self.blocks = [Block() for _ in range(len(layers) + 2)]
         self._pass, self._current = self.blocks[0].forward, 0
+        meter.work = self._pass.work
         for module in map(stage.get_submodule, stage.experts):
             module.register_forward_pre_hook(self._entering_experts)
             module.register_forward_hook(self._leaving_experts)
@@ -256,15 +263,15 @@ class _Recorder:
             self.blocks[outside if number is None else number + 1].weights.append(weight)
             if is_cast:
                 parameter.data = parameter.data.to(spec.compute_dtype)
+            meter.leave_out(parameter)
             if weight.trains:
                 parameter.register_post_accumulate_grad_hook(functools.partial(self._take, weight))
 
     def begin(self, following: Pass) -> None:
         self._pass.events.append(self._meter.lap())
         self._pass.collectives += self._log
-        self._pass.flops += self._meter.flops
         self._log.clear()
-        self._pass, self._meter.flops = following, 0.0
+        self._pass, self._meter.work = following, following.work
 
     def _note(self, event: Gradient | Experts) -> None:
         self._pass.events += [self._meter.lap(), event]
@@ -293,6 +300,7 @@ class _Recorder:
 
     def _take(self, weight: Weight, parameter: Tensor) -> None:
         parameter.grad = None
+        self._meter.work.bytes -= parameter.nbytes
         self._note(Gradient(weight, parameter.nbytes))
 
 

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from shardwise.errors import UsageError
 from shardwise.options import MOST_RANKS, flag
-from shardwise.plan.search import CHOICES, Fit, Planner, Ranking, Request
+from shardwise.plan.ranking.planner import Fit, Planner, Ranking
+from shardwise.plan.ranking.request import CHOICES, Request
 
 _LORA_RANK = 16
 _SHORTEST_ROW = 128
