@@ -18,7 +18,7 @@ ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_
 floor = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
 .PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models reference
-.PHONY: bench bench-all gpu-check gpu-deps tpu-check constraints
+.PHONY: test-cluster bench bench-all gpu-check gpu-deps tpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
@@ -38,6 +38,9 @@ test-large: .venv/tools
 
 test-exhaustive: .venv/tools
 	$(BIN)/pytest -m exhaustive
+
+test-cluster: .venv/tools
+	CUDA_VISIBLE_DEVICES= $(BIN)/pytest -m cluster tests/train/cluster
 
 # The oldest JAX that we declare, and the newest that this Python can have.
 test-jax: .venv/tools
