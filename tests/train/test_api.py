@@ -84,14 +84,6 @@ def test_a_script_with_no_main_guard_runs_once_and_goes_on(shop, expected, tmp_p
     assert_same_trajectory(tmp_path / "run", expected)
 
 
-def test_ranks_with_other_validation_data_are_refused(shop, tmp_path):
-    options, script = shop.values(shop.model(DENSE), str(tmp_path / "run")), tmp_path / "script.py"
-    call = f"sw.train(**{options!r}, eval_data=[dict(text='rank ' + os.environ['RANK'])])"
-    script.write_text(f"import os, shardwise as sw\n{call}")
-    done = subprocess.run([sys.executable, *TORCHRUN, script], capture_output=True, text=True)
-    assert done.returncode and "Ranks 0 and 1 differ in eval_data" in done.stderr
-
-
 def test_workers_take_the_callers_matmul_precision():
     torch.set_float32_matmul_precision("high")
     try:

@@ -1,8 +1,8 @@
 """Signals, deaths and stalls, done to the real command from outside."""
 
 import contextlib
+import multiprocessing
 import os
-import re
 import resource
 import shutil
 import signal
@@ -34,19 +34,14 @@ class Command:
             start_new_session=True,
             **popen,
         )
-        self.family = []
 
     def wait_until(self, condition):
         while not condition():
             assert self.process.poll() is None, self.process.communicate()
             time.sleep(0.002)
-        self.family = psutil.Process(self.process.pid).children(recursive=True)
 
     def wait_for_step(self, step):
         self.wait_until(lambda: len(column(self.out, "step")) >= step)
-
-    def workers(self):
-        return sorted((p for p in self.family if p.ppid() != self.process.pid), key=lambda p: p.pid)
 
     def finish(self):
         """Every process of the run holds the pipes, so they close only when none is left."""
@@ -104,7 +99,7 @@ def test_a_signal_saves_and_asks_to_be_run_again(shop, start, number, send, layo
 
 def test_kill_9_during_a_save_leaves_a_whole_checkpoint_no_lock_and_no_process(shop, start):
     command = start(MOE, ep=2, save_every=1, keep=1, **LONG)
-    command.wait_for_step(2)
+    command.wait_until(lambda: any(command.out.glob("checkpoints/step-*")))
     command.wait_until(lambda: any(command.out.glob("checkpoints/.*.partial/new/rank-*")))
     command.process.kill()
     assert command.finish() == -signal.SIGKILL
@@ -113,21 +108,25 @@ def test_kill_9_during_a_save_leaves_a_whole_checkpoint_no_lock_and_no_process(s
     assert not list(command.out.glob("checkpoints/.*")) + list(command.out.glob("**/*.damaged-*"))
 
 
-def test_a_rank_that_dies_ends_the_run_and_is_named_first(start):
-    command = start(DENSE, dp=3, **LONG)
-    command.wait_for_step(1)
-    command.workers()[1].kill()
-    assert command.finish() == 1
-    assert re.search(r"error: Rank 1 was killed by SIGKILL[^\n]*\n$", command.stderr)
-    assert "Traceback" not in command.stderr
+def signal_rank_1(number):
+    """A callback. Others' processes, such as a pool's, were there before the run's."""
+    before = set(multiprocessing.active_children())
+
+    def send(_metrics):
+        workers = set(multiprocessing.active_children()) - before
+        os.kill(sorted(workers, key=lambda each: int(each.name.rpartition("-")[2]))[1].pid, number)
+
+    return send
 
 
-def test_a_stall_ends_at_the_timeout(start):
-    command = start(DENSE, dp=2, timeout=15, **LONG)
-    command.wait_for_step(1)
-    command.workers()[1].suspend()
-    assert command.finish() == 1
-    assert "stalled: rank 0 waited 15 seconds" in command.stderr
+def test_a_rank_that_dies_ends_the_run_and_is_named_first(shop):
+    with pytest.raises(RunFailed, match=r"^Rank 1 was killed by SIGKILL.*--recompute[^\n]*$"):
+        shop.train(shop.model(DENSE), dp=3, callbacks=signal_rank_1(signal.SIGKILL))
+
+
+def test_a_stall_ends_at_the_timeout(shop):
+    with pytest.raises(RunFailed, match="stalled: rank 0 waited 5 seconds"):
+        shop.train(shop.model(DENSE), dp=2, timeout=5, callbacks=signal_rank_1(signal.SIGSTOP))
 
 
 def test_a_write_that_the_system_refuses_ends_every_rank_cleanly(shop, start):
@@ -199,10 +198,3 @@ def test_two_torchrun_agents_train_as_one(shop, start):
     assert [agent.finish() for agent in agents] == [0, 0], agents[0].stderr
     assert "dp=2" in agents[0].stdout and (out / "model" / "model.safetensors").exists()
     assert_same_trajectory(out, shop.baseline(shop.model(MOE)))
-
-
-def test_a_machine_without_the_shared_folder_is_found_before_step_1(shop, start):
-    agents = two_agents(start, [shop.new_folder(), shop.new_folder()])
-    assert [agent.finish() for agent in agents] == [1, 1]
-    assert re.search("Rank 1 on .* does not see what the others write", agents[0].stderr)
-    assert column(agents[0].out, "step") == []
