@@ -101,6 +101,7 @@ class Trainings:
             device,
             *run.flags.split(),
             *["--dtype", "fp32"] * (run.dtype == "fp32"),
+            *["--save-every", 1] * run.resumes,  # Through pinned memory, in the background.
         ]
         for ending in [["--stop-at", STEPS // 2]] * run.resumes + [[]]:
             output = self._train(name, run, *flags, *ending)
