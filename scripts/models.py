@@ -37,6 +37,7 @@ step, or for packing a run with one document a row. Letters lead to [the causes]
 | tp | `--tp 2`, with the share of the shrunken layers' weights that is split | {counts[tp]} |
 | ep | `--ep 2`, for the {with_experts} types in transformers' experts registry | {counts[ep]} |
 | pp | `--pp 2` | {counts[pp]} |
+| cp | `--cp 3` | {counts[cp]} |
 | LoRA | `--lora 3 --tp 2 --recompute`, with `--sequence-parallel` if it can | {counts[LoRA]} |
 | packing | Two documents a row, in all of the above | {counts[packing]} |
 
@@ -58,7 +59,11 @@ def cause_of(text):
         r"in a trial, the .* differed from transformers' by \S+\d", "a trial differed", text
     )
     text = re.sub(r"(\w+Error): .*", r"a trial raised \1", text)
-    text = re.sub(r" (Use --dp or --tp|Leave it out)\.$", "", text.removeprefix("no: "))
+    text = re.sub(
+        r" (Use --dp or --tp|Use --tp with --sequence-parallel|Leave it out)\.$",
+        "",
+        text.removeprefix("no: "),
+    )
     return re.sub(r"for this [\w-]+", "for it", text).rstrip(".") + "."
 
 

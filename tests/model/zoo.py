@@ -29,6 +29,7 @@ LAYOUTS = {
     "tp": {"tp": 2},
     "ep": {"ep": 2, "dp": 2},
     "pp": {"pp": 2},
+    "cp": {"cp": 3},
     "LoRA": {"lora": 3, "tp": 2, "sequence_parallel": True, "recompute": True},
 }
 
@@ -134,7 +135,7 @@ def examine(model_type, layouts=LAYOUTS):
                 options = dataclasses.replace(options, **layout)
                 if spec.survey.has_custom_function:
                     options = dataclasses.replace(options, sequence_parallel=False)
-                if options.lora or options.pp > 1:
+                if options.lora or options.pp > 1 or options.cp > 1:
                     tried_spec(config, options, spec.seq_len)
                 small = TrainSpec.of(spec.config, spec.findings, options, spec.seq_len)
                 if name == "tp":
@@ -156,8 +157,8 @@ def _split_share(spec):
     return sum(split) / sum(sizes.values())
 
 
-def store_tiny(model_type, folder, dtype=None):
-    """A random checkpoint, written by transformers, with a tokenizer of bytes."""
+def store_tiny(model_type, folder, dtype=None, **layout):
+    """A random checkpoint, written by transformers, with a tokenizer of bytes. It fits `layout`."""
 
     def widened(key, value):
         if isinstance(value, dict):
@@ -166,7 +167,7 @@ def store_tiny(model_type, folder, dtype=None):
             return 272
         return 271 if "token" in key and value == small.sizes.vocabulary - 1 else value
 
-    small = small_spec(default_config(model_type))
+    small = small_spec(default_config(model_type), **layout)
     with quietly():
         config = type(small.config).from_dict(widened("", small.config.to_dict()))
         random_model(config).to(dtype).save_pretrained(folder)

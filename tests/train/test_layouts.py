@@ -126,6 +126,7 @@ def test_length_dependent_rotary_frequencies_do_not_depend_on_the_micro_batch(sh
         {"tp": 2, "sequence_parallel": True, "recompute": True, "micro_batch": 2},
         {"dp": 2, "tp": 4, "ep": 2},
         {"lora": 2},
+        {"replicas": 2, "cp": 2, "ep": 2, "micro_batch": 2},
         {"lora": 2, "pp": 2, "ep": 2},
     ],
     ids=name_of,

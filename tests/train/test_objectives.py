@@ -194,7 +194,10 @@ def assert_same_run(out, expected):
 # Each run stops halfway, and resumes on the second layout.
 LAYOUTS = [
     ({"dp": 2, "micro_batch": 1}, {"tp": 2, "sequence_parallel": True}),
-    ({"ep": 2, "recompute": True}, {"pp": 2}),
+    ({"ep": 2, "cp": 2, "recompute": True}, {"pp": 2}),
+    pytest.param(
+        {"cp": 3, "tp": 2}, {"cp": 2, "pp": 2, "replicas": 2}, marks=pytest.mark.exhaustive
+    ),
     pytest.param({"dp": 2, "tp": 2, "pp": 2}, {"dp": 6, "ep": 3}, marks=pytest.mark.exhaustive),
 ]
 

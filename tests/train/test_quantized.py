@@ -103,6 +103,11 @@ def test_a_release_trains_as_its_decoded_weights_do(shop, release, plain, capsys
             "deepseek",
             [{"tp": 2, "dp": 2, "ep": 2}, {"tp": 2, "sequence_parallel": True}, {"pp": 2}],
         ),
+        pytest.param(
+            "gpt-oss",
+            [{"cp": 3}, {"replicas": 2, "cp": 2, "ep": 2}, {"replicas": 2}],
+            marks=pytest.mark.exhaustive,
+        ),
         pytest.param("int4", [{"tp": 4}, {"dp": 3}, {"tp": 3}], marks=pytest.mark.exhaustive),
         pytest.param("nf4", [{"tp": 2, "dp": 2}, {"pp": 3}, {}], marks=pytest.mark.exhaustive),
     ],

@@ -34,10 +34,10 @@ def tried(config, **options):
 
 
 def test_a_dropped_sink_gives_way_to_the_models_own_attention(shop, plant, capfd):
-    source, right = store_tiny("gpt_oss", shop.new_folder()), attention.attention
+    source, right = store_tiny("gpt_oss", shop.new_folder()), documents.attention
     expected = column(shop.train(source, steps=2), "loss")
     assert "own attention" not in capfd.readouterr().out
-    plant(attention, "attention", lambda *a, **k: right(*a, **k | {"sink": None}))
+    plant(documents, "attention", lambda *a, **k: right(*a, **k | {"sink": None}))
     assert column(shop.train(source, steps=2), "loss") == pytest.approx(expected, rel=1e-5)
     assert "own attention runs" in capfd.readouterr().out
 
@@ -48,6 +48,16 @@ def test_a_buffer_that_is_not_loaded_is_refused_before_any_step(shop, plant):
     plant(entry, "launch", lambda *_, **__: pytest.fail("a process started"))
     with pytest.raises(UsageError, match="does not give transformers' answer for this deepseek_v3"):
         shop.train(source)
+
+
+def test_cp_is_refused_for_a_model_that_would_lose_its_place_in_the_row(plant):
+    config = default_config("lfm2")
+    tried(config, cp=2)
+    plant(stage, "run_on_whole_rows", lambda _: None)
+    with pytest.raises(UsageError, match="With --cp, the trainer does not give"):
+        tried(config, cp=2)
+    with pytest.raises(UsageError, match="--cp splits rows around Shardwise's attention"):
+        tried(default_config("bloom"), cp=2)
 
 
 def test_a_leak_between_documents_turns_packing_off(plant):

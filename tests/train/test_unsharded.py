@@ -67,6 +67,23 @@ def test_a_step_gathers_once_and_reduces_once_for_the_same_gradients(case):
         ]
 
 
+def all_reduces(spec, kept):
+    (trainer, _), rows = new_trainer(spec, kept), rows_of(spec)
+    events = events_of(lambda: trainer.accumulate_gradients(rows, list(range(5))))
+    return [shard.local_grad for shard in trainer.local_shards], events.count("c10d::allreduce_")
+
+
+def test_replicas_exchange_gradients_once_a_step():
+    spec = small("llama", replicas=2, cp=2)
+    sharded, kept = (
+        run(4, all_reduces, spec, each) for each in (Unsharded.NOTHING, Unsharded.GRADIENTS)
+    )
+    # The layers, the root and the metrics.
+    assert [count for _, count in sharded + kept] == [LAYERS + 2] * 8
+    torch.testing.assert_close(sharded, kept, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(sharded[:2], sharded[2:], rtol=0, atol=0)
+
+
 def gathers_before_each_layer(spec):
     (trainer, _), rows = new_trainer(spec, Unsharded.NOTHING), rows_of(spec)
 

@@ -102,10 +102,26 @@ def _notes(spec: TrainSpec) -> Iterator[str]:
         share = sum(map(sizes.__getitem__, whole)) / sum(sizes.values())
         if share >= _NOTABLE_SHARE:
             yield f"{share:.0%} of the parameters are replicated, not split by --tp."
+    if spec.dims.cp > 1:
+        yield from _on_context(spec)
     if own := [type(m).__name__ for m in spec.meta_model().modules() if is_own_experts(m)]:
         yield f"{own[0]} is outside transformers' experts registry, so its own, slower code runs."
     if spec.router_loss and (own or (spec.routed_layers and not spec.survey.routers)):
         yield "The routers give no logits that Shardwise can read, so there is no balance loss."
+
+
+def _on_context(spec: TrainSpec) -> Iterator[str]:
+    structure, paths = spec.structure, [path for path, _ in spec.meta_model().named_modules()]
+    if whole := [path for path in paths if structure.key(path) in spec.own_mixing]:
+        names, layers = set(map(structure.in_layer, whole)), set(map(structure.layer_of, whole))
+        yield (
+            f"--cp saves no memory or time in {', '.join(sorted(names))}, in {len(layers)} of "
+            f"{spec.sizes.layers} layers: every rank runs that on whole rows."
+            + " --recompute keeps it to one layer at a time."
+            * (not spec.options.recompute)
+        )
+    if spec.survey.attention and 0 < (heads := spec.sizes.heads) < spec.dims.cp * spec.dims.tp:
+        yield f"cp x tp is more than the model's {heads} heads, so some ranks idle in attention."
 
 
 def _on_quantization(spec: TrainSpec) -> Iterator[str]:
