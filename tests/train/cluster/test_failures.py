@@ -57,7 +57,7 @@ def test_a_lack_of_memory_is_told_to_all_even_to_a_rank_that_notices_nothing(ran
     actions = {1: hooks.allocate_too_much, 2: hooks.hang}
     run = ranks(3, partial(hooks.in_step_2, actions))
     assert run.finish() == [1, 1, 1]
-    advice = "Rank 1 ran out of memory.*--recompute, or --micro-batch 1, or --cp 2.*shardwise plan"
+    advice = "Rank 1 ran out of memory.*--recompute or --micro-batch 1 or --cp 2.*shardwise plan"
     for rank in range(3):
         assert re.search(advice, run.log(rank)) and "Traceback" not in run.log(rank)
 

@@ -7,6 +7,7 @@ import socket
 import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass
+from ipaddress import ip_address
 
 import torch
 
@@ -35,18 +36,29 @@ RAISE_TIMEOUT = "If a step or a save can take that long, raise --timeout."
 class Diagnosis:
     timeout: float
     memory_advice: str = PLAN_ADVICE
+    suspects: tuple[str, ...] = ()
+    """Each machine's `loopback_suspicion`. The rank that fails to connect may be on another."""
 
     @staticmethod
     def of(spec: TrainSpec) -> "Diagnosis":
         """It advises only what the run does not do yet."""
-        rows = spec.dims.micro_batch
-        ways = [
-            *["--recompute"] * (not spec.options.recompute and not spec.options.is_evaluation),
+        options, rows = spec.options, spec.dims.micro_batch
+        activations = [
+            *["--recompute"] * (not options.recompute and not options.is_evaluation),
             *[f"--micro-batch {rows // 2}"] * (rows > 1),
-            f"--cp {2 * spec.dims.cp} to split each row over more ranks",
+            f"--cp {2 * spec.dims.cp}",
         ]
-        advice = f"For smaller activations, try {', or '.join(ways)}. The weights need more ranks"
-        return Diagnosis(spec.options.timeout, f"{advice} or --lora. {PLAN_ADVICE}")
+        weights = [
+            "more ranks",
+            *["fewer --replicas"] * (spec.dims.replicas > 1),
+            *["--lora"] * (not spec.lora and not options.is_evaluation),
+            *["--quantize"] * bool(spec.lora and not spec.quantized),
+        ]
+        return Diagnosis(
+            options.timeout,
+            f"For activations, try {' or '.join(activations)}. For weights, try "
+            f"{' or '.join(weights)}. {PLAN_ADVICE}",
+        )
 
     def error(self, error: Exception, rank: int) -> Exception:
         """The error as the user should see it: a traceback only if its cause is not understood."""
@@ -58,7 +70,7 @@ class Diagnosis:
         if said := lack_of_memory(error):
             return RunFailed(f"Rank {rank} ran out of memory. {self.memory_advice}\n\n{said}")
         if said := _saying(error, _NO_ROUTE):
-            return RunFailed(f"Rank {rank} could not connect. {_interface_advice()}\n\n{said}")
+            return RunFailed(f"Rank {rank} could not connect. {self._interface_advice()}\n\n{said}")
         if _saying(error, _TIMED_OUT):
             return RunFailed(
                 f"The run stalled: rank {rank} waited {self.timeout:g} seconds for another rank. "
@@ -98,6 +110,26 @@ class Diagnosis:
         number = signal.Signals(-status)
         return f"{name} was killed by {number.name}.{hints.get(number, '')}"
 
+    def _interface_advice(self) -> str:
+        names = ", ".join(name for _, name in socket.if_nameindex())
+        settings = (f"{name} is {os.environ.get(name) or 'not set'}" for name in _INTERFACES)
+        resolved = dict.fromkeys([*self.suspects, _resolution(_own_addresses())])
+        return (
+            f"On every machine, set {' and '.join(_INTERFACES)} to the network interface that "
+            f"reaches the others. {socket.gethostname()} has {names}, and there "
+            f"{' and '.join(settings)}. Unless told, gloo listens on the address of the host's "
+            f"name, or on loopback if it has none: {'; '.join(resolved)}."
+        )
+
+
+def loopback_suspicion() -> str | None:
+    """What this machine's name resolves to, if gloo may then listen where no other can call."""
+    if os.environ.get(_INTERFACES[0]):
+        return None
+    addresses = _own_addresses()
+    is_reachable = addresses and not any(ip_address(each).is_loopback for each in addresses)
+    return None if is_reachable else _resolution(addresses)
+
 
 def lack_of_memory(error: BaseException) -> str | None:
     """What the allocator said, if it is the cause."""
@@ -121,16 +153,13 @@ def _saying(error: BaseException, words: re.Pattern[str]) -> str | None:
     return next(filter(words.search, said), None)
 
 
-def _interface_advice() -> str:
-    host = socket.gethostname()
+def _own_addresses() -> list[str]:
     try:
-        found = ", ".join(dict.fromkeys(str(x[4][0]) for x in socket.getaddrinfo(host, None)))
+        found = socket.getaddrinfo(socket.gethostname(), None)
     except OSError:
-        found = "nothing"
-    settings = (f"{name} is {os.environ.get(name) or 'not set'}" for name in _INTERFACES)
-    return (
-        f"On every machine, set {' and '.join(_INTERFACES)} to the network interface that reaches "
-        f"the others. This one has {', '.join(name for _, name in socket.if_nameindex())}, and "
-        f"{' and '.join(settings)}. Unless told, gloo listens on the host name's address, or on "
-        f"loopback if it has none, and {host} resolves to {found}."
-    )
+        return []
+    return list(dict.fromkeys(str(each[4][0]) for each in found))
+
+
+def _resolution(addresses: list[str]) -> str:
+    return f"{socket.gethostname()} resolves to {', '.join(addresses) or 'nothing'}"

@@ -6,6 +6,7 @@ import datetime
 import os
 import signal
 from collections.abc import Callable, Iterator
+from dataclasses import replace
 from typing import Any, TypeVar
 
 import torch
@@ -29,7 +30,7 @@ _EXIT_SECONDS = 30
 class JoinedRanks:
     def __init__(self, run: Run, watch: Watch) -> None:
         self._run, self._watch = run, watch
-        watch.diagnosis = Diagnosis.of(run.spec)
+        watch.diagnosis = replace(Diagnosis.of(run.spec), suspects=watch.diagnosis.suspects)
         self._rank = dist.get_rank() if dist.is_initialized() else int(os.environ["RANK"])
         with self._explaining():
             # The group stays, for the script's next run.

@@ -13,6 +13,7 @@ import socket
 import threading
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch.distributed as dist
@@ -24,11 +25,13 @@ from shardwise.train.faults import RunFailed
 from shardwise.train.job.processes.diagnosis import (
     RAISE_TIMEOUT,
     Diagnosis,
+    loopback_suspicion,
     may_follow_anothers_failure,
 )
 from shardwise.train.job.processes.links import SILENT_SECONDS, Link, Waiting, connect, name_ranks
 
 _KINDS = {kind.__name__: kind for kind in (UsageError, KeyboardInterrupt, RunFailed)}
+_MOST_NAMED = 4
 _TICK_SECONDS = 0.5
 # A broken connection may be seen a moment before its cause is told.
 _SETTLE_SECONDS = 2
@@ -70,7 +73,7 @@ class Watch:
         self._changed = threading.Condition()
         self._cause: BaseException | None = None
         self._deadline: float | None = None
-        self._ready: set[int] = set()
+        self._ready: dict[int, str | None] = {}
         self._waiting: Waiting | None = None
         self._are_all_ready = self._is_leaving = self._may_interrupt = self._has_warned = False
         self._last_step: float | None = None
@@ -93,8 +96,9 @@ class Watch:
             finally:
                 with self._changed:
                     self._may_interrupt = False
+            suspicion = loopback_suspicion() if self._links else None
             with self._changed:
-                self._to_first("ready", self._rank)
+                self._to_first("ready", self._rank, suspicion)
                 self._changed.wait_for(
                     lambda: self._are_all_ready or self._cause or not self._links
                 )
@@ -198,13 +202,14 @@ class Watch:
 
     def _handle(self, what: str, *details: Any) -> None:
         if what == "ready":
-            self._ready.add(details[0])
+            self._ready[details[0]] = details[1]
             self._waiting = self._waiting or Waiting()
-            if self._ready == self._hosts.keys():
-                self._to_links("go")
-                self._are_all_ready = True
+            if len(self._ready) == len(self._hosts):
+                suspects = sorted({each for each in self._ready.values() if each})[:_MOST_NAMED]
+                self._to_links("go", *suspects)
+                self._handle("go", *suspects)
         elif what == "go":
-            self._are_all_ready = True
+            self.diagnosis, self._are_all_ready = replace(self.diagnosis, suspects=details), True
         elif what == "remark":
             remark(details[0])
         elif what == "failed" and not self._cause:
@@ -236,11 +241,12 @@ class Watch:
     def _name_the_slow(self) -> None:
         """In the log of the first rank that waits."""
         slow = collections.defaultdict(list)
-        for rank in sorted(self._hosts.keys() - self._ready):
+        for rank in sorted(self._hosts.keys() - self._ready.keys()):
             slow[self._hosts[rank]].append(rank)
         named = [f"{name_ranks(ranks)} on {host}" for host, ranks in slow.items()]
-        more = f"; and {len(named) - 4} more machines" * (len(named) > 4)
-        line = f"Waiting for {'; '.join(named[:4])}{more} to fetch the model and prepare the data."
+        more = f"; and {len(named) - _MOST_NAMED} more machines" * (len(named) > _MOST_NAMED)
+        who = "; ".join(named[:_MOST_NAMED]) + more
+        line = f"Waiting for {who} to fetch the model and prepare the data."
         if link := self._links.get(min(self._ready)):
             link.send("remark", line)
         else:
