@@ -58,6 +58,11 @@ def with_only_torchruns_port_open_to_rank_1(rank):
         links._CONNECT_SECONDS, links.socket.create_connection = 0, refuse
 
 
+def in_a_group_of_the_users_with_no_cache(folder, rank):
+    os.environ["SHARDWISE_CACHE"] = str(folder / f"cache-{rank}")
+    torch.distributed.init_process_group("gloo")
+
+
 def in_small_shards(function):
     hf.SHARD_BYTES = SHARD_BYTES
     return function()

@@ -86,6 +86,12 @@ def test_a_run_goes_on_unwatched_where_ranks_reach_only_torchruns_port(ranks):
     assert "warning: Rank 1 cannot reach port" in run.log(1)
 
 
+@pytest.mark.exhaustive
+def test_every_rank_of_a_group_that_the_user_started_passes_its_trial(ranks, tmp_path):
+    run = ranks(2, partial(hooks.in_a_group_of_the_users_with_no_cache, tmp_path), steps=1)
+    assert run.finish() == [0, 0], run.log(1)
+
+
 def test_a_machine_without_the_shared_folder_is_found_before_step_1(ranks, tmp_path):
     run = ranks(2, own={1: {"out": tmp_path / "another"}})
     assert run.finish() == [2, 2]

@@ -83,6 +83,8 @@ def expected_step(spec: TrainSpec, rows: RandomRows, folder: Path) -> Step:
             break
     _, model, step = min(draws, key=lambda draw: draw[0])
     model.generation_config = type(model.generation_config)() if model.can_generate() else None
+    # In a process group transformers writes on the first rank alone, but each has its own trial.
+    vars(model)["should_save_on_this_rank"] = lambda _: True
     with quietly():
         model.save_pretrained(folder)
     return step
