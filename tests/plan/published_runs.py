@@ -17,6 +17,21 @@ Sources, by repository, commit and path:
 
 from typing import NamedTuple
 
+from shardwise.model.configs import make_config
+from shardwise.options import pick
+from shardwise.plan.machine import Machine
+from shardwise.plan.ranking.layouts import find_layouts, variants
+from shardwise.plan.ranking.planner import Planner
+from shardwise.plan.ranking.request import Request
+from shardwise.train.options import TrainOptions
+from tests.plan.large_models import LARGE_MODELS
+
+
+def planner_for(model, flags):
+    options = pick(TrainOptions, flags | {"dtype": "bf16"})
+    request = Request(options, flags["seq_len"], pick(Machine, flags), frozenset(flags))
+    return Planner(make_config(LARGE_MODELS[model], model), request), request
+
 
 class Run(NamedTuple):
     source: str
@@ -31,6 +46,18 @@ class Run(NamedTuple):
     @property
     def seconds(self):
         return self.job["batch"] * self.job["seq_len"] / self.job["devices"] / self.tokens_per_s
+
+    def planned(self):
+        """Its spec, with the request and the planner that it came from."""
+        planner, request = planner_for(self.model, self.job | self.layout)
+        (layout,), _ = find_layouts(request, planner.one_device(request))
+        (spec,) = variants(layout, request)
+        return spec, request, planner
+
+    def estimate(self):
+        """Under even routing, and whether it fits or not."""
+        spec, request, planner = self.planned()
+        return planner.evaluate(request, spec).balanced
 
 
 def _run(source, model, machine, devices, batch, seq_len, tokens_per_s, *, lora=0, **layout):

@@ -36,7 +36,7 @@ class Machine:
     latency: float = option(
         10.0, "Microseconds for each doubling of a collective's ranks.", least=0
     )
-    host_time: float = option(12.0, "Microseconds that the host takes for an op.", least=0)
+    host_time: float = option(6.0, "Microseconds that the host takes for an op.", least=0)
     overlap: float = option(
         0.8, "Share of FSDP2's traffic that hides behind compute.", least=0, most=1
     )
@@ -79,7 +79,7 @@ class Machine:
         return Rates(
             peak=1e12 * max(peak, self.tflops or 0),
             matmul=full * efficiency.matmul,
-            grouped_matmul=full * efficiency.grouped_matmul,
+            grouped_matmul=full * efficiency.matmul * efficiency.grouped_matmul,
             attention=full * gpu.attention,
             memory=1e9 * (self.memory_bandwidth or gpu.memory_bandwidth) * efficiency.memory,
             node=1e9 * (self.node_bandwidth or gpu.node_bandwidth * efficiency.links),

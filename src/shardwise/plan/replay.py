@@ -14,7 +14,7 @@ from shardwise.plan.schedule import Action
 from shardwise.plan.trace import Block, Experts, Gradient, Pass, Trace, Weight
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.spec import TrainSpec
-from shardwise.train.stages.copies import _BUCKET_BYTES as BUCKET_BYTES
+from shardwise.train.stages.copies import BUCKET_BYTES
 
 _EVERY_AXIS = ("pp", "dp", "cp", "tp")
 

@@ -1,29 +1,37 @@
-"""The least memory and time that a layout can take, from one row's trace on one device.
+"""About the least memory and time that a layout can take, without a trace of its own.
 
-Everything is taken to split evenly, with only the collectives that no such layout can do without.
+One row is traced for each tp, with the experts spread as little as the layout's kind allows. That
+is scaled to the micro-batch, and to cp and ep as if they split everything evenly.
 """
 
 import dataclasses
 import itertools
+import math
 from collections import Counter
 
+from shardwise.parallel.dims import ParallelDims
 from shardwise.parallel.fsdp_schedule import Unsharded
 from shardwise.plan import schedule
 from shardwise.plan.estimate import Cost
 from shardwise.plan.fsdp import Memory
 from shardwise.plan.machine import Machine
-from shardwise.plan.meter import Work
 from shardwise.plan.routing import AssumedRouting
-from shardwise.plan.timing.loads import FP32, Load, Loads, PassLoad, each_once
+from shardwise.plan.timing.loads import FP32, TOKEN_MOVES, Load, Loads, PassLoad, each_once
 from shardwise.plan.timing.step import Times, step_times
+from shardwise.plan.trace import Tracer
 from shardwise.tensor.comm.transport import Collective
 from shardwise.train.spec import TrainSpec
 
+_HEAD_COPIES = 3
+"""Passes over attention's operands, to trade tokens for heads."""
+
 
 class Bounds:
-    def __init__(self, machine: Machine, dtype: str, rows: dict[bool, Loads]) -> None:
-        """`rows` are without recomputation and with it."""
-        self._machine, self._rates, self._rows = machine, machine.rates(dtype), rows
+    def __init__(self, tracer: Tracer, machine: Machine, layouts: list[TrainSpec]) -> None:
+        self._tracer, self._machine = tracer, machine
+        self._rates = machine.rates(layouts[0].options.dtype_name)
+        by_leanness = sorted((each.dims for each in layouts), key=lambda dims: (dims.etp, dims.ep))
+        self._leanest = {_kind(dims): dims for dims in reversed(by_leanness)}
         self._shares: dict[object, Loads] = {}
 
     def of(self, spec: TrainSpec) -> Cost:
@@ -36,65 +44,61 @@ class Bounds:
         return Cost(spec, memory, Times(float))
 
     def _share(self, spec: TrainSpec) -> Loads:
-        dims, recompute = spec.dims, spec.options.recompute
-        if (key := (dims.cp, dims.tp, dims.ep, dims.micro_batch, recompute)) not in self._shares:
-            row = self._rows[recompute]
-            split = _Split(spec, self._machine.skew_at(spec.sizes.experts, dims.ep))
-            ends = split.of(row.embedding, is_layer=False), split.of(row.head, is_layer=False)
-            layers = each_once(split.of, row.layers)
-            self._shares[key] = Loads(ends[0], layers, ends[1], row.boundary_bytes * split.share)
+        dims = spec.dims
+        key = dims.cp, dims.tp, dims.ep, dims.micro_batch, spec.options.recompute
+        if key not in self._shares:
+            lean = self._leanest[_kind(dims)]
+            traced = dataclasses.replace(
+                lean, cp=1, micro_batch=1, stages=(range(spec.sizes.layers),), vp=1
+            )
+            trace = self._tracer.trace(dataclasses.replace(spec, dims=traced))
+            row = Loads.of(trace, spec.compute_dtype)
+            scale = _Scale(spec, traced, self._machine.skew_at(spec.sizes.experts, dims.ep))
+            layers, boundary = each_once(scale, row.layers), row.boundary_bytes * scale.rows
+            self._shares[key] = Loads(scale(row.embedding), layers, scale(row.head), boundary)
         return self._shares[key]
 
 
-class _Split:
-    def __init__(self, spec: TrainSpec, skew: float) -> None:
+def _kind(dims: ParallelDims) -> tuple[int, bool]:
+    """Its tp, and whether tokens travel to their experts."""
+    return dims.tp, dims.ep * dims.etp not in (1, dims.tp)
+
+
+class _Scale:
+    """From a block's load under the `traced` degrees and even routing, to that under a spec's."""
+
+    def __init__(self, spec: TrainSpec, traced: ParallelDims, skew: float) -> None:
         dims = self._dims = spec.dims
-        self._recompute = spec.options.recompute
-        self.share = dims.micro_batch / (dims.cp * dims.tp)
-        """A rank's part of a micro-batch, in rows."""
-        tokens, token = (
-            int(spec.seq_len * self.share),
-            spec.sizes.hidden * spec.compute_dtype.itemsize,
+        self.rows = dims.micro_batch / dims.cp
+        self._spread = dims.ep * dims.etp / (traced.ep * traced.etp)
+        self._slots = self._arrivals = 1.0
+        if spec.experts:
+            many = math.lcm(spec.seq_len, spec.sizes.experts)
+            now = AssumedRouting(spec.sizes, dims, skew)
+            then = AssumedRouting(spec.sizes, traced, 1.0)
+            self._slots = now.slots(many) * dims.ep / (then.slots(many) * traced.ep)
+            self._arrivals = sum(now.counts(many)[1]) / sum(then.counts(many)[1])
+
+    def __call__(self, load: Load) -> Load:
+        passes = self._pass(load.forward), self._pass(load.backward)
+        return Load(*passes, load.dense, load.experts.over(self._spread), load.saved * self.rows)
+
+    def _pass(self, row: PassLoad) -> PassLoad:
+        dims, rows, collectives = self._dims, self.rows, Counter[Collective]()
+        for each, count in row.collectives.items():
+            size = each.bytes * rows * (self._arrivals if each.op in TOKEN_MOVES else 1)
+            ranks = dims.ep * dims.etp if each.axes == ("ep", "etp") else each.ranks
+            collectives[dataclasses.replace(each, bytes=round(size), ranks=ranks)] += count
+        if heads := round(row.work.head_bytes * rows * (dims.cp > 1)):
+            collectives[Collective("all_to_all", heads, ("cp",), dims.cp, "", False)] = 1
+        work = dataclasses.replace(
+            row.work,
+            matmul=row.work.matmul * rows,
+            grouped_matmul=row.work.grouped_matmul * rows * self._slots,
+            attention=row.work.attention * rows,
+            bytes=row.work.bytes * rows + _HEAD_COPIES * heads,
         )
-        self._hidden_bytes, self._dispatched, self._skew = tokens * dims.tp * token, 0, 1.0
-        if (group := dims.ep * dims.etp) > 1 and spec.experts:
-            routing, all_tokens = AssumedRouting(spec.sizes, dims, skew), spec.seq_len * group
-            self._skew = routing.slots(all_tokens) * dims.ep / (all_tokens * spec.sizes.top_k)
-            self._dispatched = (group != dims.tp) * sum(routing.counts(tokens)[1]) * token
-
-    def of(self, load: Load, *, is_layer: bool = True) -> Load:
-        dims, again = self._dims, is_layer and self._recompute
-        forward, backward = (
-            PassLoad(
-                self._work(each.work),
-                self._collectives(load, each, runs) if is_layer else Counter(),
-            )
-            for each, runs in ((load.forward, 1), (load.backward, 1 + again))
-        )
-        held = load.dense.over(dims.tp), load.experts.over(dims.ep * dims.etp)
-        return Load(forward, backward, *held, load.saved * self.share)
-
-    def _work(self, row: Work) -> Work:
-        names = ("matmul", "grouped_matmul", "attention", "bytes")
-        work = dataclasses.replace(row, **{n: getattr(row, n) * self.share for n in names})
-        work.grouped_matmul *= self._skew
-        return work
-
-    def _collectives(self, load: Load, each: PassLoad, runs: int) -> Counter[Collective]:
-        """In a pass that goes through the layer `runs` times. Recomputation may skip its last."""
-        dims, found = self._dims, Counter[Collective]()
-        dispatches = bool(load.experts.count and self._dispatched)
-
-        def add(kind: str, size: float, axes: tuple[str, ...], ranks: int, count: int) -> None:
-            if ranks > 1 and size and each.work.ops:
-                found[Collective(kind, round(size), axes, ranks, "", False)] += count
-
-        blocks = max(bool(each.work.attention) + (not dispatches), 1)
-        add("all_gather", self._hidden_bytes, ("tp",), dims.tp, 2 * blocks * runs - runs + 1)
-        add("all_to_all", each.work.head_bytes * self.share, ("cp",), dims.cp, 1)
-        group = dims.ep * dims.etp
-        add("all_to_all", dispatches * self._dispatched, ("ep", "etp"), group, runs + 1)
-        return found
+        return PassLoad(work, collectives)
 
 
 def _least_memory(spec: TrainSpec, loads: Loads, kept: Unsharded) -> Memory:
@@ -110,10 +114,20 @@ def _least_memory(spec: TrainSpec, loads: Loads, kept: Unsharded) -> Memory:
             stays_whole = kept is Unsharded.GRADIENTS
             gradients += count * FP32 * held.trained / (1 if stays_whole else ranks)
             whole += count * held.bytes * (ranks > 1 and bool(kept))
-    whole *= dims.vp <= schedule.GATHERED_STAGES
+    if dims.vp > schedule.GATHERED_STAGES:
+        whole /= dims.vp
     messages = (2 * dims.vp - 1) * (dims.pp > 1) * dims.micro_batches * loads.boundary_bytes
     saved = min(sum(max(load.saved, 0) for load in stage) for stage in stages)
-    activations = schedule.in_flight(dims, 0) * saved
-    if dims.micro_batches <= dims.pp * min(dims.vp, 2):  # Gradients may come only as those go.
-        gradients = 0
-    return Memory(*map(int, (weights, gradients, optimizer, activations, whole + messages)))
+    in_flight = schedule.in_flight(dims, 0)
+
+    def memory(gradients: float, passes: int) -> Memory:
+        return Memory(*map(int, (weights, gradients, optimizer, passes * saved, whole + messages)))
+
+    # Gradients come with the first backward passes, and a stage's go with its last.
+    if dims.vp == 1:
+        later = memory(gradients, min(in_flight, dims.micro_batches - 1))
+    elif (rounds := dims.micro_batches // dims.pp) > 1:
+        later = memory(gradients, min(in_flight - 1, (rounds - 1) * dims.pp * dims.vp - 1))
+    else:
+        later = memory(gradients / dims.vp / 2, 0)
+    return max(memory(0, in_flight), later, key=lambda each: each.total)

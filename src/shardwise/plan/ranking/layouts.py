@@ -17,6 +17,7 @@ from shardwise.train.spec import TrainSpec
 
 _MOST_MICRO_BATCH_TOKENS = 2**15
 _LEAST_TOKENS_UNDER_CP = 2048
+_WIDEST_TP = 8
 _VP = (1, 2, 3, 4, 8)
 
 
@@ -96,6 +97,8 @@ def _objection(
     is_forced = "tp" in given or {"dp", "pp"} <= given
     if attends and tp > sizes.kv_heads and not is_forced:
         return f"tp above {sizes.kv_heads}", "some ranks would hold no attention heads"
+    if tp > (widest := max(request.machine.node_size, _WIDEST_TP)) and not is_forced:
+        return f"tp above {widest}", "every layer's collectives would cross nodes"
     if pp > 1 and alone.survey.crossing and "pp" not in given:
         return "pp above 1", alone.survey.crossing
     if pp > sizes.layers and "pp" not in given:

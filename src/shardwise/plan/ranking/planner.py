@@ -13,7 +13,6 @@ from shardwise.plan.estimate import Cost, Estimate, estimate
 from shardwise.plan.ranking.bounds import Bounds
 from shardwise.plan.ranking.layouts import find_layouts, variants
 from shardwise.plan.ranking.request import DEGREES, Request
-from shardwise.plan.timing.loads import Loads
 from shardwise.plan.trace import Trace, Tracer
 from shardwise.train.spec import TrainSpec
 from shardwise.train.trials.trial import tried_spec
@@ -64,7 +63,7 @@ class Planner:
 
     def rank(self, request: Request, top: int) -> Ranking:
         layouts, impossible = find_layouts(request, self.one_device(request))
-        bounds, usable = self.bounds(request), request.machine.usable_bytes
+        bounds, usable = Bounds(self.tracer, request.machine, layouts), request.machine.usable_bytes
         queue: list[tuple[float, int, int, Cost]] = []
         fits, needs = dict[int, Fit](), dict[int, Cost]()
 
@@ -96,11 +95,6 @@ class Planner:
 
     def evaluate(self, request: Request, spec: TrainSpec) -> Fit:
         return Fit(self._estimate(request, spec, 1.0), self._skewed(request, spec))
-
-    def bounds(self, request: Request) -> Bounds:
-        dtype = self.one_device(request).compute_dtype
-        rows = {again: Loads.of(self._one_row(request, again), dtype) for again in (False, True)}
-        return Bounds(request.machine, request.options.dtype_name, rows)
 
     def _skewed(self, request: Request, spec: TrainSpec) -> Estimate:
         skew = request.machine.skew_at(spec.sizes.experts, spec.dims.ep)

@@ -33,9 +33,10 @@ GPUS: dict[GpuName, Gpu] = {
 
 @dataclass(frozen=True)
 class Efficiency:
-    """Shares of the makers' figures. `python -m benchmarks.plan_time` fits the first three."""
+    """Shares of the makers' figures. `python -m benchmarks.plan_time` fits the first two."""
 
-    matmul: float = 0.7
-    grouped_matmul: float = 0.6
-    links: float = 0.75
-    memory: float = 0.85
+    matmul: float = 0.67
+    memory: float = 0.92
+    links: float = 0.8
+    grouped_matmul: float = 0.85
+    """Of a dense one's rate. Others' runs say nothing of our kernel, so it is not fitted."""

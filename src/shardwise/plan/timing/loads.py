@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 FP32 = torch.float32.itemsize
-_TOKEN_MOVES = ("dispatch", "combine")
+TOKEN_MOVES = ("dispatch", "combine")
 
 
 @dataclass(frozen=True, slots=True)
@@ -44,7 +44,7 @@ class Held:
             moments=sum(w.stored.numel() * w.moments * FP32 for w in weights),
         )
 
-    def over(self, ranks: int) -> "Held":
+    def over(self, ranks: float) -> "Held":
         sizes = self.bytes, self.trained, self.stored, self.moments
         return Held(self.count, *(size / ranks for size in sizes))
 
@@ -97,6 +97,6 @@ def each_once(function: Callable[[T], R], items: list[T]) -> list[R]:
 
 def _pass_load(traced: Pass) -> PassLoad:
     """The busiest experts' rank receives more than it sends, and a collective logs what is sent."""
-    most = max((c.bytes for c in traced.collectives if c.op in _TOKEN_MOVES), default=0)
-    evened = (replace(c, bytes=most) if c.op in _TOKEN_MOVES else c for c in traced.collectives)
+    most = max((c.bytes for c in traced.collectives if c.op in TOKEN_MOVES), default=0)
+    evened = (replace(c, bytes=most) if c.op in TOKEN_MOVES else c for c in traced.collectives)
     return PassLoad(traced.work, Counter(evened))

@@ -55,6 +55,8 @@ def step_times(spec: TrainSpec, loads: Loads, kept: Unsharded, rates: Rates) -> 
             _add(times, price.each_micro_batch, count * dims.micro_batches)
             _add(times, price.each_gather, count * gathers)
             _add(times, price.once, count)
+    if spec.aliases:
+        times["pp"] += prices.of_tied(loads.embedding)
     times["bubble"] = (sum(paces) - paces[slowest]) / dims.vp
     return times
 
@@ -81,6 +83,11 @@ class _Prices:
     def of_message(self, size: float) -> _Price:
         seconds = self._seconds("send", size, "pp", min(self._dims.pp, 2))
         return _Price(Times(float, pp=seconds), Times(float), Times(float), seconds)
+
+    def of_tied(self, embedding: Load) -> float:
+        """The pipeline's ends sum its gradient."""
+        size = FP32 * embedding.dense.trained / self._dims.shards
+        return self._seconds("all_reduce", size, "pp", min(self._dims.pp, 2))
 
     def of_block(self, load: Load, *, is_layer: bool = True) -> _Price:
         kept, memory = self._kept, self._rates.memory
@@ -164,7 +171,7 @@ class _Prices:
 def _strides(dims: ParallelDims) -> dict[str, int]:
     """How far apart the ranks along each axis are. FSDP2's "dp" runs through cp's ranks too."""
     return {
-        "pp": dims.dp * dims.cp * dims.tp,
+        "pp": dims.pp * dims.dp * dims.cp * dims.tp,  # It leaves a node if the run does.
         "replica": dims.shards * dims.tp,
         "dp": dims.tp,
         "cp": dims.tp,

@@ -15,7 +15,7 @@ from shardwise.tensor.comm.transport import Communicator
 from shardwise.train.spec import TrainSpec
 from shardwise.train.stages.assembly import outside_fsdp
 
-_BUCKET_BYTES = 2**26
+BUCKET_BYTES = 2**26
 
 
 def tied_ranks(spec: TrainSpec, rank: int) -> Mesh | None:
@@ -67,7 +67,7 @@ def _buckets(shards: Sequence[LocalShard]) -> Iterator[list[LocalShard]]:
     sizes = collections.Counter[torch.dtype]()
     for shard in shards:
         dtype, size = shard.local.dtype, shard.local.nbytes
-        if filling[dtype] and sizes[dtype] + size > _BUCKET_BYTES:
+        if filling[dtype] and sizes[dtype] + size > BUCKET_BYTES:
             yield filling.pop(dtype)
             del sizes[dtype]
         filling[dtype].append(shard)
