@@ -132,10 +132,10 @@ def _allocations(events, step=0, in_gloo=False):
 
 
 def compare(spec, kept=None):
-    """For each stage: the predicted step, and its first rank's calls and fullest rank's peak."""
+    """For each place in the pipeline: the prediction, the first rank's calls and the top peak."""
     dims, trace = spec.dims, Tracer(spec).trace(spec)
     kept = kept_unsharded(spec, None) if kept is None else kept
-    ranks, group = run(dims.mesh.size, watch_steps, spec, kept), dims.dp * dims.tp
+    ranks, group = run(dims.mesh.size, watch_steps, spec, kept), dims.mesh.size // dims.pp
     for stage in range(dims.pp):
         peaks, calls = zip(*ranks[stage * group : (stage + 1) * group], strict=True)
         predicted, counts = replay(spec, trace, stage, kept), Counter()

@@ -26,6 +26,7 @@ DENSE = {
 # With 3 of 4 experts, every token goes to both halves, whatever the router says.
 MOE = DENSE | {"num_local_experts": 4, "num_experts_per_tok": 3, "num_hidden_layers": 3}
 UNEVEN = {"hidden_size": 96, "intermediate_size": 251, "vocab_size": 509, "num_hidden_layers": 3}
+DEEP = DENSE | {"num_hidden_layers": 8}
 MIXED = DENSE | {"num_experts": 4, "num_experts_per_tok": 3, "moe_intermediate_size": 64}
 NARROW = DENSE | {"hidden_size": 32, "intermediate_size": 32, "head_dim": 32}
 WIDE_HEADS = NARROW | {"num_key_value_heads": 2}
@@ -58,6 +59,23 @@ CASES = [
     case("qwen2", DENSE, dp=2, pp=2, batch=8, micro_batch=1, dtype="bf16"),
     case("mixtral", MOE, dp=2, tp=2, ep=2, etp=1, sequence_parallel=True),
     case("llama", DENSE, dp=2, freeze=("embedding", "layers.0-2")),
+    case("llama", DENSE, cp=2, recompute=True, dtype="bf16"),
+    case("mixtral", MOE, dp=4, replicas=2, ep=2, batch=8, micro_batch=1, kept="NOTHING"),
+    case("llama", DEEP, dp=2, pp=2, vp=4, batch=8, micro_batch=1, dtype="bf16"),
+    more("llama", DEEP, dp=2, pp=2, vp=4, batch=32, micro_batch=1),
+    more("llama", DEEP, dp=2, pp=2, vp=4, batch=4, micro_batch=1),
+    more("llama", DENSE, pp=2, vp=2, batch=16, micro_batch=1),
+    more("qwen2", DEEP, pp=2, vp=3, batch=8, micro_batch=2, recompute=True),
+    more("llama", DEEP, pp=3, vp=2, batch=7, micro_batch=1),
+    more("qwen3_moe", MIXED, dp=2, pp=2, vp=2, ep=2, batch=8, micro_batch=1),
+    more("llama", DENSE, dp=2, replicas=2),
+    more("llama", DENSE, dp=4, replicas=2, batch=8, micro_batch=1, dtype="bf16"),
+    more("llama", DENSE, dp=4, replicas=2, batch=8, micro_batch=1, kept="WEIGHTS"),
+    more("llama", DENSE, dp=2, replicas=2, cp=2, pp=2, batch=8),
+    more("llama", DENSE, cp=3),
+    more("llama", WIDE_HEADS, cp=4),
+    more("llama", DENSE, cp=2, tp=2, sequence_parallel=True),
+    more("mixtral", MOE, cp=2, ep=2),
     more("llama", DENSE, freeze=("embedding", "layers.0", "layers.2-3")),
     more("qwen2", DENSE, dp=2, lora=4, unfreeze=("layers.3",), dtype="bf16"),
     more("llama", DENSE, lora=4, freeze=("layers.0-1",)),

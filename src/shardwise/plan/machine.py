@@ -28,6 +28,9 @@ class Machine:
         0.1, "Share of memory left for all that is not a tensor.", least=0, most=0.99
     )
     node_size: int = option(8, "Devices in a node.", least=1)
+    switch_size: int = option(
+        32, "Nodes under one switch. A ring that reaches further runs at half speed.", least=1
+    )
     peak_tflops: float | None = _figure("The maker's TFLOP/s, of which MFU is a share")
     memory_bandwidth: float | None = _figure("The maker's GB/s of a device's memory")
     tflops: float | None = _figure("TFLOP/s that a device sustains in large matmuls")
@@ -84,8 +87,8 @@ class Machine:
             memory=1e9 * (self.memory_bandwidth or gpu.memory_bandwidth) * efficiency.memory,
             node=1e9 * (self.node_bandwidth or gpu.node_bandwidth * efficiency.links),
             network=1e9 * (self.network_bandwidth or gpu.network_bandwidth * efficiency.links),
-            # In one node, every group tiles it.
-            node_size=0 if self.devices <= self.node_size else self.node_size,
+            node_size=self.node_size if self.devices > self.node_size else None,
+            switch_ranks=self.switch_size * self.node_size,
             latency=1e-6 * self.latency,
             op=1e-6 * self.host_time,
             overlap=self.overlap,

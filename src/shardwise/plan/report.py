@@ -157,6 +157,7 @@ def _assumptions(plan: Json) -> Iterator[str]:
         "tflops": "sustained by a device in large matmuls",
         "memory_bandwidth": "GB/s, the maker's",
         "node_size": "devices in a node",
+        "switch_size": "nodes under one switch; a ring over more runs at half speed",
         "node_bandwidth": "GB/s a device, within its node",
         "network_bandwidth": "GB/s a device, between nodes",
         "latency": "microseconds for each doubling of a group",

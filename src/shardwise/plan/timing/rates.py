@@ -20,7 +20,9 @@ class Rates:
     memory: float
     node: float
     network: float
-    node_size: int
+    node_size: int | None
+    """None where one node holds all."""
+    switch_ranks: int
     latency: float
     op: float
     """The host's time for one."""
@@ -40,7 +42,9 @@ class Rates:
             far_hops = math.ceil(ranks / near) - 1
             latency += far_hops * _FAR_HOP + (ranks - 1 - far_hops) * _NEAR_HOP
         # A ring leaves a node over the links of all its members there.
-        return latency + sent / min(self.node, near * self.network)
+        # It keeps the pace of the slowest, and between switches some link carries two flows.
+        flows = 2 if ranks * stride > self.switch_ranks else 1
+        return latency + sent / min(self.node, near * self.network / flows)
 
     def exposed(self, traffic: float, compute: float) -> float:
         """The seconds of FSDP2's `traffic` that do not hide behind those of `compute`."""
@@ -48,7 +52,7 @@ class Rates:
 
     def _in_one_node(self, ranks: int, stride: int) -> int:
         """How many of a group share a node. Of groups that do not tile one, some straddle two."""
-        if self.node_size % (stride * ranks) == 0:
+        if self.node_size is None or self.node_size % (stride * ranks) == 0:
             return ranks
         return max(min(self.node_size // stride, ranks - 1), 1)
 

@@ -171,7 +171,8 @@ class _Prices:
 def _strides(dims: ParallelDims) -> dict[str, int]:
     """How far apart the ranks along each axis are. FSDP2's "dp" runs through cp's ranks too."""
     return {
-        "pp": dims.pp * dims.dp * dims.cp * dims.tp,  # It leaves a node if the run does.
+        # Some message of a pipeline leaves its node if the run does.
+        "pp": -(-dims.pp * dims.dp * dims.cp * dims.tp // 2),
         "replica": dims.shards * dims.tp,
         "dp": dims.tp,
         "cp": dims.tp,
