@@ -25,6 +25,7 @@ MODELS = {
     "mixtral": {**ROUTED, "router_aux_loss_coef": 0.01},
     "gpt_oss": {**ROUTED, "sliding_window": 24},
     "gemma2": {"sliding_window": 24, "attn_logit_softcapping": 2.0, "final_logit_softcapping": 5.0},
+    "llama": {"num_hidden_layers": 4},
 }
 TOLERANCES = {"fp32": 1e-4, "bf16": 5e-2}
 
@@ -69,6 +70,8 @@ TRAININGS = {
     "NCCL Muon": Training("mixtral", "fp32", "--ep 2", ranks=2, optimizer="muon"),
     "NCCL tp": Training("gemma2", "fp32", "--tp 2 --sequence-parallel", ranks=2),
     "NCCL pp and ep": Training("mixtral", "fp32", "--pp 2 --ep 2", ranks=4),
+    "NCCL cp and replicas": Training("gpt_oss", "fp32", "--cp 2 --replicas 2", ranks=4),
+    "NCCL vp": Training("llama", "fp32", "--pp 2 --vp 2 --micro-batch 1", ranks=2),
 }
 
 
