@@ -33,7 +33,7 @@ def expert_mesh(mesh: Mesh, ep: int, etp: int | None = None, *, splits_width: bo
         raise UsageError(
             f"ep x etp = {ep} x {etp} must divide {' x '.join(axes)} = "
             f"{' x '.join(str(mesh.degree(axis)) for axis in axes)}, the ranks that share the "
-            f"experts. Use a dp that is a multiple of {least} in each replica, or another ep."
+            f"experts. Use a dp that is a multiple of {least}, or another ep."
         )
     sizes = {"expert_dp": mesh.size // (ep * etp), "ep": ep, "etp": etp}
     return Mesh(device=mesh.device, ranks=mesh.ranks, **sizes)

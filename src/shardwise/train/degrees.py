@@ -37,7 +37,12 @@ def arrange(
             "equal share of the data-parallel ranks."
         )
     replica = Mesh(dp=dp // options.replicas, cp=cp, tp=options.tp)
-    experts = expert_mesh(replica, options.ep, options.etp, splits_width=sizes.splits_expert_width)
+    try:
+        splits_width = sizes.splits_expert_width
+        experts = expert_mesh(replica, options.ep, options.etp, splits_width=splits_width)
+    except UsageError as error:
+        within = f"In each of the {options.replicas} replicas, " * (options.replicas > 1)
+        raise UsageError(f"{within}{error}") from None
     rows, own_tokens = math.ceil(options.batch / dp), math.ceil(seq_len / cp)
     micro_batch = min(options.micro_batch or _micro_batch(rows, own_tokens, pp), rows)
     return ParallelDims(
