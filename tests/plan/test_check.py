@@ -55,6 +55,13 @@ def test_a_sound_layout_passes(tmp_path):
     assert "the worst of 39 gradients" in result.output
 
 
+@pytest.mark.exhaustive
+def test_a_layout_of_context_replicas_and_interleaved_stages_passes(tmp_path):
+    result = check(write_config(tmp_path, "Mixtral-8x7B"), "--replicas 2 --cp 2 --pp 2 --vp 2")
+    assert result.exit_code == 0, result.output
+    assert "Rehearsing dp=2 replicas=2 cp=2 pp=2 vp=2" in result.output
+
+
 def test_a_planted_wrong_layout_is_caught(tmp_path, monkeypatch):
     monkeypatch.setattr(rehearsal, "_each_step", functools.partial(each_step, gate_apart_from_up))
     result = check(write_config(tmp_path, "Mixtral-8x7B"), "--tp 2")
@@ -87,6 +94,14 @@ def test_shrinking_keeps_what_decides_the_split():
     assert small.routed_layers == (0, 1, 2, 3) and sizes.layers == 5
     assert str(small.dims) == "dp=2 tp=3 pp=2 ep=3"
     assert sum(p.numel() for p in small.meta_model().parameters()) < 10**7
+
+
+def test_shrinking_keeps_context_shards_interleaving_and_two_replicas():
+    layout = {"dp": 64, "replicas": 8, "cp": 3, "pp": 2, "vp": 2, "batch": 64}
+    small = shrunken(LARGE_MODELS["Llama-3-8B"], **layout)
+    assert str(small.dims) == "dp=4 replicas=2 cp=3 pp=2 vp=2"
+    assert small.seq_len % 3 == 4096 % 3 and small.sizes.layers == 8
+    assert str(rehearsal._on_one_process(small).dims) == "one process"
 
 
 def test_a_factor_for_each_frequency_shrinks_with_the_head():

@@ -9,8 +9,9 @@ from typer.testing import CliRunner
 from shardwise import UsageError
 from shardwise.cli.main import app
 from shardwise.plan.machine import Machine
-from shardwise.plan.search import Planner, Request, _variants
-from shardwise.tensor.comm.transport import Collective
+from shardwise.plan.ranking.layouts import find_layouts, variants
+from shardwise.plan.ranking.planner import Planner
+from shardwise.plan.ranking.request import DEGREES, Request
 from shardwise.train.job import entry
 from shardwise.train.job.inputs.model import StartingModel
 from shardwise.train.job.inputs.source import load_settings
@@ -48,23 +49,23 @@ def plan(model, flags, status=0):
         ("Llama-3-405B", 405_853_388_800),
     ],
 )
-@pytest.mark.parametrize(("dtype", "rate"), [("fp32", 50e12), ("bf16", 400e12)])
+@pytest.mark.parametrize(("dtype", "rate"), [("fp32", 67e12), ("bf16", 989e12)])
 def test_large_models(name, parameters, dtype, rate, tmp_path):
     devices = DEVICES[name]
     flags = f"--devices {devices} --memory 80GB --dtype {dtype} --json"
     result = plan(write_config(tmp_path, name), flags)
     assert result["estimate"] and result["parameters"] == parameters
-    seconds = [layout["seconds"]["balanced"] for layout in result["layouts"]]
+    seconds = [layout["seconds"]["skewed"] for layout in result["layouts"]]
     assert seconds == sorted(seconds)
     for layout in result["layouts"]:
         memory = layout["memory"]["skewed"]
-        assert layout["dp"] * layout["tp"] * layout["pp"] == devices
+        assert layout["dp"] * layout["cp"] * layout["tp"] * layout["pp"] == devices
         assert memory["total"] == sum(memory[part] for part in PARTS) <= 72e9
         # What FSDP2 does not shard has a bf16 copy beside it.
         in_fp32 = memory["optimizer"] / 2
-        has_copies = dtype == "bf16" and (layout["dp"] == 1 or layout["ep"] > 1)
+        has_copies = dtype == "bf16" and (layout["dp"] == layout["replicas"] or layout["ep"] > 1)
         assert 0 <= memory["weights"] - in_fp32 <= has_copies * in_fp32 / 2
-        assert 0.9 < in_fp32 / (4 * parameters / devices) < 1.5
+        assert 0.9 < in_fp32 / (4 * parameters * layout["replicas"] / devices) < 1.5
         assert layout["imbalance"]["balanced"] > 0.999
         # No faster than the six FLOPs that a dense weight costs a token allow.
         flops = 6 * parameters * result["batch"] * result["seq_len"] * (not result["experts"])
@@ -83,7 +84,7 @@ def test_the_last_line_is_a_train_command_for_the_best_layout(dense, monkeypatch
     dims = tried_spec(
         StartingModel(TrainOptions(model=options.model)).config, options, data_options.seq_len
     ).dims
-    for name in ("dp", "tp", "pp", "ep", "micro_batch", "micro_batches"):
+    for name in (*DEGREES, "micro_batch", "micro_batches"):
         assert getattr(dims, name) == best[name]
 
 
@@ -100,23 +101,97 @@ def test_every_layout_is_listed_or_has_a_reason(dense):
         (tp, pp) for tp in (1, 2) for pp in (1, 2, 4)
     ]
     ruled_out = {each["degrees"] for each in result["rejected"] if each["cause"] == "shape"}
-    assert ruled_out == {"tp above 2", "pp above 4"}
+    assert ruled_out == {"cp above 1", "tp above 2", "pp above 4"}
 
 
-def test_pruning_loses_no_winner(dense):
-    machine = Machine(devices=4, memory="5MB", tflops=0.01)
-    request = Request(TrainOptions(batch=16), 128, machine, frozenset(["batch"]))
-    planner = Planner(StartingModel(TrainOptions(model=dense)).config, request)
-    variants = [v for layout in planner._layouts(request)[0] for v in _variants(layout, request)]
-    every = [planner.evaluate(request, variant) for variant in variants]
-    fitting = [fit.balanced.seconds for fit in every if fit.peak <= machine.usable_bytes]
+@pytest.mark.parametrize(
+    ("family", "seq_len", "memory"),
+    [("llama", 128, "5MB"), pytest.param("mixtral", 4096, "90MB", marks=pytest.mark.exhaustive)],
+)
+def test_pruning_loses_no_winner(family, seq_len, memory):
+    machine = Machine(devices=4, node_size=2, memory=memory, tflops=0.01)
+    request = Request(TrainOptions(batch=16), seq_len, machine, frozenset(["batch"]))
+    planner = Planner(tiny_config(family, **SIZES), request)
+    layouts, _ = find_layouts(request, planner.one_device(request))
+    every = [planner.evaluate(request, v) for each in layouts for v in variants(each, request)]
+    fitting = [fit.skewed.seconds for fit in every if fit.peak <= machine.usable_bytes]
     assert 0 < len(fitting) < len(every)
-    assert planner.rank(request, top=1).fits[0].balanced.seconds == min(fitting)
+    assert (
+        {fit.spec.dims.vp for fit in every} == {fit.spec.dims.replicas for fit in every} == {1, 2}
+    )
+    assert planner.rank(request, top=1).fits[0].skewed.seconds == min(fitting)
+
+
+@pytest.mark.parametrize(
+    ("name", "devices", "seq_len"),
+    [
+        ("Llama-3-70B", 64, 2**18),
+        pytest.param("Llama-3-8B", 32, 2**20, marks=pytest.mark.exhaustive),
+    ],
+)
+def test_long_rows_fit_by_context_parallelism(name, devices, seq_len, tmp_path):
+    flags = f"--devices {devices} --seq-len {seq_len} --batch 8 --top 1 --json"
+    (best,) = plan(write_config(tmp_path, name), flags)["layouts"]
+    assert best["cp"] > 1 and f"--cp {best['cp']}" in best["command"] and best["traffic"]["cp"]
+    assert best["memory"]["skewed"]["total"] <= 72e9
+
+
+def test_no_weight_is_sharded_over_a_thousand_ranks(tmp_path):
+    flags = "--devices 1024 --seq-len 8192 --batch 1024 --top 1 --json"
+    (best,) = plan(write_config(tmp_path, "Llama-3-405B"), flags)["layouts"]
+    assert best["dp"] * best["cp"] // best["replicas"] <= 256
+
+
+def test_layouts_are_ranked_under_uneven_routing(tmp_path):
+    """With an expert a rank, the busiest has twice its share."""
+    flags = "--devices 8 --gpu b200 --tp 1 --pp 1 --cp 1 --micro-batch 1 --recompute --json"
+    flags += " --seq-len 4096 --batch 8"
+    even, uneven = (
+        plan(write_config(tmp_path, "Mixtral-8x7B"), f"{flags} {more}")["layouts"]
+        for more in ("--load-spread 0", "")
+    )
+    assert even[0]["ep"] == 8 and even[0]["skew"] == 1
+    assert uneven[0]["ep"] < 8
+    assert [each["seconds"]["balanced"] for each in uneven if each["ep"] == 8] == [
+        even[0]["seconds"]["skewed"]
+    ]
+
+
+def test_speed_is_also_given_in_tokens_mfu_and_the_whole_run(tmp_path):
+    model, flags = (
+        write_config(tmp_path, "Llama-3-8B"),
+        "--devices 8 --dp 8 --gpu a100 --steps 9000",
+    )
+    (best,) = plan(model, f"{flags} --seq-len 2048 --json")["layouts"]
+    seconds, tokens = best["seconds"]["skewed"], 8 * 2048
+    assert best["tokens_per_s"] == pytest.approx(tokens / seconds)
+    assert best["run_seconds"] == pytest.approx(9000 * seconds)
+    assert sum(best["seconds_by_cause"].values()) == pytest.approx(seconds)
+    # PaLM's count, with attention halved for its mask and the embedding left out.
+    a_token = 6 * (8_030_261_248 - 128256 * 4096) + 6 * 32 * 4096 * 2048
+    assert best["mfu"] == pytest.approx(a_token * tokens / seconds / (8 * 312e12), rel=1e-3)
+    words = " ".join(plan(model, f"{flags} --seq-len 2048").split())
+    assert f"{best['mfu']:.0%} {9000 * seconds / 60:.3g} minutes" in words
+
+
+def test_a_flag_overrides_its_gpus_figure(dense):
+    def machine(flags):
+        return plan(dense, f"--devices 1 --seq-len 8 --json {flags}")["machine"]
+
+    preset, own = machine("--gpu h200"), machine("--gpu h200 --memory 100GB --node-bandwidth 7")
+    assert (preset["memory"], preset["peak_tflops"], preset["skew"]) == (141e9, 989, 1)
+    assert own == preset | {"memory": 100e9, "usable_memory": 90e9, "node_bandwidth": 7}
+
+
+def test_stage_layers_for_an_interleaved_pipeline_decide_vp(dense):
+    flags = "--devices 2 --pp 2 --stage-layers 1,1,1,1 --seq-len 8 --json"
+    (best,) = plan(dense, flags)["layouts"]
+    assert best["vp"] == 2 and "--vp 2" in best["command"]
 
 
 def test_bubble_and_imbalance_follow_the_stages(dense):
     flags = "--devices 2 --pp 2 --seq-len 32 --batch 6 --micro-batch 1 --json --latency 0"
-    flags += " --node-bandwidth 1e9"
+    flags += " --node-bandwidth 1e9 --memory-bandwidth 1e9 --host-time 0"
     (even,), (uneven,) = (
         plan(dense, f"{flags} --stage-layers {s}")["layouts"] for s in ("2,2", "1,3")
     )
@@ -185,18 +260,6 @@ def test_of_a_hub_name_only_the_configuration_is_fetched(dense, monkeypatch):
     assert asked == [("some-lab/some-model", ["config.json"])]
 
 
-def test_the_cost_of_a_collective():
-    machine = Machine(devices=32, latency=0, node_bandwidth=100, network_bandwidth=10)
-
-    def seconds(kind, ranks, stride):
-        return machine.seconds(Collective(kind, 10**9, ("x",), ranks, "", False), stride)
-
-    assert seconds("all_reduce", 4, 1) == pytest.approx(1.5 / 100)
-    assert seconds("all_gather", 4, 8) == pytest.approx(0.75 / 10)
-    assert seconds("all_gather", 8, 4) == pytest.approx(0.875 / 20)
-    assert seconds("send", 2, 16) == pytest.approx(1 / 10)
-
-
 @pytest.mark.parametrize(
     ("text", "size"), [("80GB", 80e9), ("24 GiB", 24 * 2**30), ("1.5t", 1.5e12), ("512mb", 512e6)]
 )
@@ -211,6 +274,11 @@ def test_sizes(text, size):
         ("--devices 0", "--devices 0 must be"),
         ("--devices 2 --memory 80", "--memory 80 must be a size"),
         ("--devices 2 --skew nan", "--skew nan must be"),
+        ("--devices 2 --load-spread -1", "--load-spread -1.0 must be"),
+        ("--devices 2 --peak-tflops 0", "--peak-tflops 0.0 must be"),
+        ("--devices 4 --cp 3", "No layout of --devices 4 has --cp 3"),
+        ("--devices 4 --replicas 3", "--replicas 3 must divide dp"),
+        ("--devices 4 --pp 2 --vp 3", "--pp 2 x --vp 3 is more than the model's 4 layers"),
         ("--devices 2 --top 0", "--top 0 must be"),
         ("--devices 4 --tp 3", "No layout of --devices 4 has --tp 3"),
         ("--devices 32 --dp 1", "with pp above 4, .*; with tp above 2, "),

@@ -157,7 +157,8 @@ def test_skew_costs_the_busiest_rank_memory_and_work_up_to_every_token():
     tracer = Tracer(spec)
     mild, double, every, beyond = (tracer.trace(spec, s).layers[1] for s in (1, 2, 4, 9))
     assert mild.forward.net < double.forward.net < every.forward.net == beyond.forward.net
-    assert mild.forward.flops < double.forward.flops < every.forward.flops == beyond.forward.flops
+    flops = [each.forward.work.flops for each in (mild, double, every, beyond)]
+    assert flops[0] < flops[1] < flops[2] == flops[3]
     assert Counter(c.kind for c in mild.forward.collectives) == {"all_to_all": 3}
 
 

@@ -25,8 +25,9 @@ def check(config: ConfigFile = None, **given: Any) -> None:
     model = StartingModel(options)
     full_size = model.narrowed(tried_spec(model.config, model.options, data_options.seq_len))
     spec = shrink(full_size)
-    if (dp := spec.dims.dp) != full_size.dims.dp:
-        say(f"dp is lowered from {full_size.dims.dp} to {dp}: further ranks do the same.")
+    for name in ("dp", "replicas"):
+        if (fewer := getattr(spec.dims, name)) != (asked := getattr(full_size.dims, name)):
+            say(f"{name} is lowered from {asked} to {fewer}: further ranks do the same.")
     say(describe(spec))
     with reporting_failure():
         verdicts = rehearse(spec)

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from shardwise.parallel.state import gradient_norm
+from shardwise.plan.ranking.request import DEGREES
 from shardwise.plan.report import table
 from shardwise.tensor.comm.together import together
 from shardwise.train.job.processes.launch import launch
@@ -75,7 +76,7 @@ def rows_of(spec: TrainSpec) -> RandomRows:
 def _on_one_process(spec: TrainSpec) -> TrainSpec:
     options = dataclasses.replace(
         spec.options,
-        **dict.fromkeys(("dp", "tp", "pp", "ep"), 1),  # type: ignore[arg-type]
+        **dict.fromkeys(DEGREES, 1),  # type: ignore[arg-type]
         etp=None,
         stage_layers=(),
         micro_batch=spec.options.batch,

@@ -14,7 +14,7 @@ _FITTED = Efficiency()
 
 
 def _figure(help: str) -> float | None:
-    return option(None, f"{help} (default: by --gpu).", least=1e-6)  # type: ignore[no-any-return]
+    return option(None, f"{help} (default: by --gpu).", least=1e-6)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -29,7 +29,7 @@ _MOST_PROCESSES = 64
 def shrink(spec: TrainSpec, *, keep_counts: bool = True) -> TrainSpec:
     """Keeps the counts of heads and experts, and what each size leaves over when it is split."""
     dims, cause = spec.dims, "it stays too large"
-    seq_len = smaller(max(spec.seq_len, 40), 40, dims.tp)
+    seq_len = smaller(max(spec.seq_len, 40), 40, dims.cp * dims.tp)
     degrees = [Degrees(dims.tp, dims.etp)] * keep_counts
     for config, stage_layers in _shallow(spec):
         options = _options(spec, stage_layers)
@@ -68,20 +68,23 @@ def _shallow(spec: TrainSpec) -> Iterator[tuple["PreTrainedConfig", list[int]]]:
 
 def _options(spec: TrainSpec, stage_layers: list[int]) -> TrainOptions:
     dims, options = spec.dims, spec.options
-    dp, group = dims.dp, dims.ep * dims.etp
-    if dp * dims.tp * dims.pp > _ENOUGH_PROCESSES:
-        # Two copies of the expert group are enough to show what FSDP2 does between them.
-        dp = min(dp, 2 * group // math.gcd(group, dims.tp))
-    if (processes := dp * dims.tp * dims.pp) > _MOST_PROCESSES:
+    dp, replicas, group, others = dims.dp, dims.replicas, dims.ep * dims.etp, dims.cp * dims.tp
+    if dp * others * dims.pp > _ENOUGH_PROCESSES:
+        # Two replicas, each of two copies of the expert group, show what FSDP2 does between them.
+        replicas = min(replicas, 2)
+        dp = replicas * min(dp // dims.replicas, 2 * group // math.gcd(group, others))
+    if (processes := dp * others * dims.pp) > _MOST_PROCESSES:
         raise UsageError(
             f"Rehearsing {dims} takes {processes} processes, and the most is "
-            f"{_MOST_PROCESSES}. Check it with a smaller --pp: further stages are like the others."
+            f"{_MOST_PROCESSES}. Check it with a smaller --pp or --cp: further ranks are like the "
+            "others."
         )
     micro_batch = min(dims.micro_batch, 2)
     batch = smaller(options.batch, dp * micro_batch * (dims.pp + 1), dp)
     return dataclasses.replace(
         options,
         dp=dp,
+        replicas=replicas,
         batch=batch,
         micro_batch=micro_batch,
         stage_layers=tuple(map(str, stage_layers)),
