@@ -97,7 +97,7 @@ def test_a_disk_that_fills_during_a_save_stops_the_run_and_loses_nothing(shop, s
             filler.write_bytes(bytes(shutil.disk_usage(out).free - 100_000))
 
     with pytest.raises(RunFailed, match=r"^Could not write the .*No space left on device"):
-        shop.train(model, out, callbacks=[fill], **options)
+        shop.train(model, out, callbacks=[fill], background_save=True, **options)
     assert whole(out) == [20] and column(out, "step")[-1] < 50
     filler.unlink()
     shop.train(model, out, **options)

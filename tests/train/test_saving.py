@@ -99,7 +99,9 @@ def test_steps_go_on_beside_a_write_whose_bytes_are_those_of_its_own_step(shop, 
 
     options = {"steps": 20, "save_every": 5, "keep": 1, "date": "2025-01-01", **layout}
     with on_rank(-1, "write_rank", held_back):
-        shop.train(shop.model(DENSE), out, stop_at=15, callbacks=[watch], **options)
+        shop.train(
+            shop.model(DENSE), out, stop_at=15, callbacks=[watch], background_save=True, **options
+        )
     assert seen[11] == seen[12] == [5]
     assert seen["files"] == files(shop.train(shop.model(DENSE), stop_at=10, **options))
 
@@ -118,9 +120,11 @@ def test_a_slow_save_is_waited_for_by_the_next_and_by_a_stop(shop):
 
 @pytest.mark.parametrize(
     ("options", "memory", "is_warned"),
-    [({"background_save": False}, 1 << 50, False), ({}, 1 << 20, True)],
+    [({}, 1 << 50, False), ({"background_save": True}, 1 << 20, True)],
 )
-def test_without_the_option_or_the_memory_a_step_waits(shop, capfd, options, memory, is_warned):
+def test_with_a_callback_or_without_the_memory_a_step_waits(
+    shop, capfd, options, memory, is_warned
+):
     out, seen = shop.new_folder(), []
     options |= {"stop_at": 3, "save_every": 1, "callbacks": [lambda _: seen.append(whole(out))]}
     with (
@@ -157,7 +161,7 @@ def test_a_write_that_one_rank_is_refused_stops_all_before_the_next_save(shop, t
         on_rank(1, "write_rank", limited),
         pytest.raises(RunFailed, match=r"^Could not write the checkpoint of step 8 .*too large"),
     ):
-        shop.train(shop.model(DENSE), out, callbacks=[watch], **options)
+        shop.train(shop.model(DENSE), out, callbacks=[watch], background_save=True, **options)
     assert checkpoints(out) == ["04"] and column(out, "step")[-1] <= 10
     open_training(out).verify()
 

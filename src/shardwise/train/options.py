@@ -171,8 +171,8 @@ class TrainOptions:
 
     save_every: int = option(500, "Steps between checkpoints.", least=1)
     keep: int = option(2, "Checkpoints to keep.", least=1)
-    background_save: bool = option(
-        True, "Write checkpoints while training goes on, from a copy in the host's memory."
+    background_save: bool | None = option(
+        None, "Write checkpoints while training goes on (default: unless there are callbacks)."
     )
     stop_at: int | None = option(None, "Save and stop after this step.", least=1)
     time_limit: float | None = option(None, "Save and stop after this many seconds.", least=0)

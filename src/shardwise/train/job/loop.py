@@ -42,7 +42,10 @@ def train_rank(run: Run, started: float, reporter: Reporter) -> Outcome:
         report.begin(step)
         before = _validate(run, trainer) if step == 0 else {}
         report.validated(before)
-        with Saver(run, trainer, step) as saver:
+        if (in_background := run.options.background_save) is None:
+            # A callback may count on finding the last step's checkpoint. Only rank 0 knows of any.
+            in_background = not trainer.highest(int(bool(report.has_callbacks())))
+        with Saver(run, trainer, step, in_background=in_background) as saver:
             return _train(run, trainer, saver, report, vote, step, before)
 
 

@@ -6,6 +6,7 @@ peak of the first step there may be no room, and a fault of the network would sh
 
 import itertools
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -80,5 +81,6 @@ def _connect_pipeline(ranks: Mesh, rank: int, device: torch.device, *, is_ring: 
 
     for work in dist.batch_isend_irecv(list(itertools.starmap(own, messages))):
         work.wait()
-    for op in itertools.starmap(own, messages):
+    ops: Iterator[Any] = itertools.starmap(own, messages)
+    for op in ops:
         op.op(op.tensor, op.peer, group).wait()

@@ -42,9 +42,11 @@ class _Writer(enum.IntEnum):
 class Saver:
     """Has at most one save under way. Every rank calls each method together."""
 
-    def __init__(self, run: Run, trainer: Trainer, restored_step: int) -> None:
+    def __init__(
+        self, run: Run, trainer: Trainer, restored_step: int, *, in_background: bool
+    ) -> None:
         self._run, self._trainer = run, trainer
-        self._wants_snapshot = run.options.background_save and _saves_midway(run, restored_step)
+        self._wants_snapshot = in_background and _saves_midway(run, restored_step)
         self._snapshot: Snapshot | None = None
         self._stages: _Stages | None = None
         self._job: Future[Any] | None = None

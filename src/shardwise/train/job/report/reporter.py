@@ -70,6 +70,9 @@ class Reporter:
             return Ending.CALLBACK_RAISED
         return Ending.CALLBACK if any(map(_is_true, answers)) else None
 
+    def has_callbacks(self) -> bool:
+        return bool(self._callbacks)
+
     def sync(self) -> None:
         self._log.sync()
 
