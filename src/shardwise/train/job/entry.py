@@ -70,7 +70,7 @@ def train(
     try:
         with _in_users_process(), contextlib.ExitStack() as held:
             run, ranks = _prepare(options, data_options, in_memory, watch)
-            reporter = Reporter(run, [watch.step_ended, *callbacks])
+            reporter = Reporter(run, callbacks, watch.step_ended)
 
             def begin(_share: Share) -> bool:
                 held.enter_context(run.folder.locked())

@@ -50,8 +50,8 @@ def _groups(spec: TrainSpec, rank: int, kind: str) -> Iterator[tuple[dist.Proces
     ]
     if spec.experts:
         sharded.append(experts.submesh(rank, "expert_dp"))
-        group = experts.submesh(rank, "ep", "etp")
-        ours += [(group, group.size != dims.tp), (experts.submesh(rank, "etp"), False)]
+        sharing = experts.submesh(rank, "ep", "etp")
+        ours += [(sharing, sharing.size != dims.tp), (experts.submesh(rank, "etp"), False)]
     if any(mesh.size == 1 for mesh in sharded):
         ours.append((weights.submesh(rank, "replica"), False))
     if outside_fsdp(spec):

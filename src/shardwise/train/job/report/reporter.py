@@ -21,8 +21,11 @@ Callback = Callable[[Record], object]
 
 
 class Reporter:
-    def __init__(self, run: Run, callbacks: Sequence[Callback] = ()) -> None:
-        self._run, self._callbacks = run, callbacks
+    def __init__(
+        self, run: Run, callbacks: Sequence[Callback] = (), on_step: Callback | None = None
+    ) -> None:
+        """`callbacks` are the user's."""
+        self._run, self._callbacks, self._on_step = run, callbacks, on_step
         self.error: BaseException | None = None
         """What a callback raised. It waits until the step is saved."""
         self._trackers: Trackers | None = None
@@ -60,6 +63,8 @@ class Reporter:
         """Why a callback stops the run, if one does."""
         assert self._trackers
         self._log.append(record)
+        if self._on_step:
+            self._on_step(record)
         self._turn_to("steps", lambda: showing_steps(self._run.steps))
         self._show(record)
         self._trackers.log(record)
