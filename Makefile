@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := counts gmm experts softmax attention runtime
-SLOW_BENCHMARKS := training quantized dpo agreement checkpoint saving data plan trial
+SLOW_BENCHMARKS := training quantized dpo agreement checkpoint saving data plan plan_time trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
 OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)

@@ -77,7 +77,7 @@ LARGE_MODELS = {
     "DeepSeek-V3": _DEEPSEEK,
     "Kimi-K2": _KIMI,
 }
-DEVICES = {"Mixtral-8x7B": 16, "Qwen3-30B-A3B": 8, "Llama-3-405B": 1024}
+DEVICES = {"Mixtral-8x7B": 16, "Qwen3-30B-A3B": 8, "Llama-3-405B": 1024, "DeepSeek-V3": 1024}
 
 
 def write_config(folder, name):

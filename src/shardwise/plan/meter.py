@@ -3,7 +3,7 @@
 import functools
 import math
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,8 @@ _MATMULS_TO_FP32 = ("aten::mm.dtype", "aten::addmm.dtype_out")
 _NO_KERNEL = ("aten::empty", "aten::new_empty", "aten::_unsafe_view", "aten::lift_fresh")
 _ONLY_WRITE = ("aten::new_", "aten::zero", "aten::ones", "aten::full", "aten::fill")
 _GATHERS = ("aten::embedding", "aten::index_select", "aten::index.Tensor", "aten::gather")
+_RESULTS: dict[Hashable, tuple[torch.Size, tuple[int, ...], torch.dtype]] = {}
+"""The shape, strides and dtype that an op gave for such arguments."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -82,7 +84,7 @@ class Meter(compat.TorchDispatchMode):
             is_sum = name == "aten::add.Tensor" and compat.in_backward()
             if is_sum and args[0].shape == self._embedding_shape and not torch.is_grad_enabled():
                 return args[0]
-            result = func(*args, **kwargs)
+            result = _run(func, args, kwargs)
             self.work.ops += 1
             if not func.is_view:
                 results, operands = operands_of([result], {}), operands_of(args, kwargs)
@@ -149,6 +151,30 @@ class Meter(compat.TorchDispatchMode):
         (tokens, heads, key), value = q.shape, v.shape[2]
         self.work.attention += 2 * pairs * heads * (of_keys * key + of_values * value)
         self.work.head_bytes += q.nbytes + k.nbytes + v.nbytes + tokens * heads * value * q.itemsize
+
+
+def _run(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """torch works out most meta results in Python, and a trace repeats the same few ops."""
+    if func.is_view:
+        return func(*args, **kwargs)
+    key = func, _described(args), tuple(kwargs), _described([*kwargs.values()])
+    if known := _RESULTS.get(key):
+        return torch.empty_strided(*known[:2], dtype=known[2], device="meta")
+    result = func(*args, **kwargs)
+    if isinstance(result, Tensor) and result.is_meta:
+        storage = result.untyped_storage()
+        is_fresh = all(x.untyped_storage() is not storage for x in operands_of(args, kwargs))
+        if is_fresh and storage.nbytes() == result.nbytes:
+            _RESULTS[key] = result.shape, result.stride(), result.dtype
+    return result
+
+
+def _described(value: Any) -> Hashable:
+    if isinstance(value, Tensor):
+        return value.shape, value.stride(), value.dtype, value.device
+    if isinstance(value, list | tuple):
+        return tuple(map(_described, value))
+    return type(value), value
 
 
 def _passes(

@@ -102,10 +102,18 @@ class _Scale:
 
 
 def _least_memory(spec: TrainSpec, loads: Loads, kept: Unsharded) -> Memory:
-    """Of the pipeline's first rank, which has the most in flight."""
-    dims = spec.dims
-    stages = [loads.layers[stage.start : stage.stop] for stage in dims.stages[:: dims.pp]]
-    blocks = Counter([loads.embedding, *itertools.chain(*stages), *[loads.head] * (dims.pp == 1)])
+    """The first rank has the most in flight. A later one may hold larger layers."""
+    dims, usual = spec.dims, loads.layers[-1]
+    firsts = (loads.layers[stage.start] for stage in dims.stages[: dims.pp])
+    later = next((rank for rank, first in enumerate(firsts) if first is usual), 0)
+    memories = (_least_on(rank, dims, loads, kept) for rank in {0, later})
+    return max(memories, key=lambda each: each.total)
+
+
+def _least_on(rank: int, dims: ParallelDims, loads: Loads, kept: Unsharded) -> Memory:
+    stages = [loads.layers[stage.start : stage.stop] for stage in dims.stages[rank :: dims.pp]]
+    ends = [loads.embedding] * (rank == 0) + [loads.head] * (rank == dims.pp - 1)
+    blocks = Counter(itertools.chain(ends, *stages))
     weights = gradients = optimizer = whole = 0.0
     for load, count in blocks.items():
         for held, ranks in ((load.dense, dims.shards), (load.experts, dims.expert_shards)):
@@ -118,7 +126,7 @@ def _least_memory(spec: TrainSpec, loads: Loads, kept: Unsharded) -> Memory:
         whole /= dims.vp
     messages = (2 * dims.vp - 1) * (dims.pp > 1) * dims.micro_batches * loads.boundary_bytes
     saved = min(sum(max(load.saved, 0) for load in stage) for stage in stages)
-    in_flight = schedule.in_flight(dims, 0)
+    in_flight = schedule.in_flight(dims, rank)
 
     def memory(gradients: float, passes: int) -> Memory:
         return Memory(*map(int, (weights, gradients, optimizer, passes * saved, whole + messages)))

@@ -90,6 +90,8 @@ def _objection(
         most = max(alone.seq_len // _LEAST_TOKENS_UNDER_CP, 1)
         if not (attends and alone.paths.attention):
             return "cp above 1", "it splits Shardwise's attention, which this model does not use"
+        if alone.own_mixing:
+            return "cp above 1", "some layers would run whole rows on every rank; give --cp to try"
         if cp > most:
             return f"cp above {most}", f"a rank would get under {_LEAST_TOKENS_UNDER_CP:,} of a row"
         if cp * tp > sizes.heads:
