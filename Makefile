@@ -61,6 +61,13 @@ test-oldest: .venv/tools
 	$(ON_OLDEST) $(TRANSFORMERS_TESTS)
 	$(ON_OLDEST) tests/ops -k triton
 
+# FSDP2 and the pipeline schedules differ most between versions.
+test-oldest-torch: .venv/tools
+	rm -rf .venv/oldest-torch
+	$(BIN)/python -m pip install --quiet --target .venv/oldest-torch torch==$(call floor,torch)
+	CUDA_VISIBLE_DEVICES= OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest-torch $(BIN)/pytest -n 2 \
+		$(addprefix tests/train/test_, layouts.py long_rows.py resume.py saving.py)
+
 # torchax 0.0.13 does not import on torch 2.13, so it has an environment of its own.
 test-torchax: | $(BIN)/python
 	$(PYTHON) -m venv .venv/torchax

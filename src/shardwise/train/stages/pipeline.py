@@ -20,7 +20,7 @@ class Pipeline:
     def __init__(
         self, stages: Sequence[Stage], dims: ParallelDims, ranks: Mesh, kept: Unsharded
     ) -> None:
-        self._stages = stages
+        self._stages, self._dims, self._ranks = stages, dims, ranks
         self._fsdp = [
             FsdpSchedule(stage, list(map(stage.get_submodule, stage.layer_paths)), kept)
             for stage in stages
@@ -28,27 +28,22 @@ class Pipeline:
         # The schedule wants inputs and targets to split, but the stages have the micro-batches.
         device = stages[0].device
         self._placeholder = torch.zeros(dims.micro_batches, dtype=torch.int64, device=device)
-        self._schedule = None
-        if dims.pp > 1:
-            wrapped: Any = [_pipeline_stage(stage, len(dims.stages), ranks) for stage in stages]
-            kind = ScheduleInterleaved1F1B if dims.vp > 1 else Schedule1F1B
-            self._schedule = kind(
-                wrapped if dims.vp > 1 else wrapped[0],
-                dims.micro_batches,
-                loss_fn=lambda loss, _target: loss,
-                scale_grads=False,
-            )
+        self._schedule: Any = None
+        self._has_trained = False
 
     def run(self, micro_batches: Sequence[MicroBatch], loss_scale: float) -> None:
         for stage in self._stages:
             stage.begin_step(micro_batches, loss_scale)
-        if self._schedule is None:
+        if self._dims.pp == 1:
             for batch in micro_batches:
                 loss = self._stages[0](self._placeholder)
                 if torch.is_grad_enabled():
                     self._fsdp[0].before_backward(is_last=batch is micro_batches[-1])
                     loss.backward()
             return
+        # In torch 2.11, a schedule that first evaluated has buffers that take no gradient.
+        if self._schedule is None or (torch.is_grad_enabled() and not self._has_trained):
+            self._schedule, self._has_trained = self._new_schedule(), torch.is_grad_enabled()
         run = self._schedule.step if torch.is_grad_enabled() else self._schedule.eval
         inputs = [self._placeholder] if self._stages[0].is_first else []
         run(*inputs, target=self._placeholder, return_outputs=False)
@@ -57,6 +52,16 @@ class Pipeline:
         """After forward passes that have no backward pass."""
         for fsdp in self._fsdp:
             fsdp.reshard()
+
+    def _new_schedule(self) -> Schedule1F1B | ScheduleInterleaved1F1B:
+        dims = self._dims
+        stages: Any = [
+            _pipeline_stage(each, len(dims.stages), self._ranks) for each in self._stages
+        ]
+        options: dict[str, Any] = {"loss_fn": lambda loss, _target: loss, "scale_grads": False}
+        if dims.vp > 1:
+            return ScheduleInterleaved1F1B(stages, dims.micro_batches, **options)
+        return Schedule1F1B(stages[0], dims.micro_batches, **options)
 
 
 def _pipeline_stage(stage: Stage, count: int, ranks: Mesh) -> PipelineStage:
