@@ -7,7 +7,7 @@ from typer.testing import CliRunner
 
 from shardwise import Shard, UsageError
 from shardwise.cli.main import app
-from shardwise.model import attention
+from shardwise.model import documents
 from shardwise.model.configs import make_config
 from shardwise.parallel import expert_parallel
 from shardwise.plan import check as rehearsal
@@ -27,10 +27,10 @@ def gate_apart_from_up(spec, folder):
 
 
 def wrong_on_every_layout(spec, folder):
-    def short_sighted(*operands, real=attention.attention, **options):
+    def short_sighted(*operands, real=documents.attention, **options):
         return real(*operands, **options | {"window": 3})
 
-    with mock.patch.object(attention, "attention", short_sighted):
+    with mock.patch.object(documents, "attention", short_sighted):
         return take_step(spec, folder)
 
 
