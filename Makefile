@@ -4,7 +4,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 BUILD_INPUTS := pyproject.toml constraints.txt CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 BENCHMARKS := counts gmm experts softmax attention runtime
-SLOW_BENCHMARKS := training quantized dpo agreement checkpoint saving data plan plan_time trial
+SLOW_BENCHMARKS := training quantized dpo agreement context checkpoint saving data plan plan_time trial
 
 JAX_TESTS := tests/ops/pallas tests/ops/matmul tests/integrations/test_jax.py
 OLDEST_JAX := $(shell sed -n 's/^pallas = \["jax>=\(.*\)"\]/\1/p' pyproject.toml)
@@ -18,7 +18,7 @@ ON_OLDEST := OMP_NUM_THREADS=1 PYTHONPATH=$(CURDIR)/.venv/oldest PYTEST_DISABLE_
 floor = $(shell sed -n 's/^ *"$(1)>=\([0-9.]*\).*/\1/p' pyproject.toml)
 
 .PHONY: demo test lint test-large test-exhaustive test-jax test-oldest test-torchax models reference
-.PHONY: test-kills test-cluster bench bench-all gpu-check gpu-deps tpu-check constraints
+.PHONY: test-kills test-cluster test-oldest-torch bench bench-all gpu-check gpu-deps tpu-check constraints
 
 demo: .venv/product
 	$(BIN)/python examples/demo.py
