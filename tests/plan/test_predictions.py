@@ -1,5 +1,6 @@
 """The planner against real steps: the same collectives, and the same peak of memory."""
 
+import dataclasses
 from collections import Counter
 from unittest import mock
 
@@ -12,6 +13,7 @@ from shardwise.plan.replay import replay
 from shardwise.plan.routing import AssumedRouting
 from shardwise.plan.trace import Tracer
 from shardwise.train.trials.rows import FullRows
+from tests.model.zoo import default_config, small_spec
 from tests.plan.real_runs import compare, spec_of, watch_steps
 from tests.pool import run
 
@@ -106,6 +108,15 @@ def test_a_real_step_does_as_predicted(family, sizes, options):
     for stage in compare(spec_of(family, sizes, 64, **options), kept):
         assert stage.predicted_calls == stage.calls
         assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("model_type", ["gemma3_text", "gpt_oss", "deepseek_v3", "qwen3_next"])
+def test_context_parallelism_on_windows_sinks_latents_and_recurrence(model_type):
+    spec = small_spec(default_config(model_type), cp=2, device="cpu", steps=9, warmup=0, lr=1e-5)
+    (stage,) = compare(dataclasses.replace(spec, seq_len=256))
+    assert stage.predicted_calls == stage.calls
+    assert stage.predicted_peak == pytest.approx(stage.peak, rel=0.1)
 
 
 @pytest.mark.parametrize("dtype", ["fp32", "bf16"])

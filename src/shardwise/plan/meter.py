@@ -174,7 +174,7 @@ def _described(value: Any) -> Hashable:
         return value.shape, value.stride(), value.dtype, value.device
     if isinstance(value, list | tuple):
         return tuple(map(_described, value))
-    return type(value), value
+    return type(value).__name__, value  # 1, 1.0 and True are equal, and give other dtypes
 
 
 def _passes(
