@@ -13,7 +13,9 @@ _aten = torch.ops.aten
 FSDP_TAKES_INTEGERS = torch.__version__ >= "2.12"
 
 
-def new_group_among(ranks: tuple[int, ...], owner: str, backend: str) -> torch.distributed.ProcessGroup:
+def new_group_among(
+    ranks: tuple[int, ...], owner: str, backend: str
+) -> torch.distributed.ProcessGroup:
     """A process group of `ranks`, in that order, made by its members alone.
 
     `new_group(use_local_synchronization=True)` will not do: it names a group by how many the

@@ -48,6 +48,7 @@ def heads_taken(heads, key_heads, window):
     parts = [own(x).requires_grad_() for x in whole]
     with mock.patch.object(context_parallel, "attention", wraps=sw.attention) as local:
         out = shard.attention(*parts, Packing(DOCUMENTS), ROWS, sink=sink, window=window)
+    assert out.is_contiguous()  # Some models take a view of it.
     out.backward(own(grad))
     dist.all_reduce(sink.grad)
     torch.testing.assert_close(

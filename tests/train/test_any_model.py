@@ -14,7 +14,7 @@ from shardwise.checkpoint import open_training
 from shardwise.data import DataOptions, byte_tokenizer, load_tokenizer, prepare, rows_for_step
 from shardwise.plan.check import rehearse, rows_of
 from tests.model.zoo import default_config, small_spec, store_tiny
-from tests.train.common import DEFAULTS, column, documents_of, mean_loss
+from tests.train.common import DEFAULTS, assert_same_trajectory, column, documents_of, mean_loss
 from tests.train.test_export import NEW_END, TOOL
 
 NAMED = """
@@ -204,3 +204,10 @@ def test_a_head_whose_rows_cannot_train_is_warned_of(shop, stored, capfd):
     out = shop.train(stored("dory"), **NEW_END)
     assert "never learned <|tool|>, and LoRA leaves" in capfd.readouterr().err
     assert open_training(out).state["settings"]["lora_tokens"] == []
+
+
+def test_layers_that_return_a_view_which_they_wrote_to(shop, stored):
+    """FSDP2's hook on such a result would crash torch."""
+    model, options = stored("gemma3n_text"), {"steps": 1, "batch": 2, "seq_len": 32}
+    out = shop.train(model, dp=2, tp=2, sequence_parallel=True, **options)
+    assert_same_trajectory(out, shop.baseline(model, **options))

@@ -108,7 +108,7 @@ def test_length_in_epochs(shop):
         (DENSE, {"pp": 2, "vp": 2}, "--pp 2 x --vp 2 is more than the model's 3 layers"),
         (DENSE, {"vp": 2}, "Add --pp"),
         (DENSE, {"dp": 3, "replicas": 2}, "--replicas 2 must divide dp"),
-        (MOE, {"dp": 4, "replicas": 2, "ep": 4}, "In each of the 2 replicas, ep x etp"),
+        (MOE, {"dp": 4, "replicas": 2, "ep": 4}, "multiple of 4.* --dp is 2 times that"),
         (DENSE, {"pp": 2, "stage_layers": ("1,1",)}, "add up to"),
         (DENSE, {"lora": 2, "lora_targets": ("qproj",)}, "Did you mean 'q_proj'"),
         (DENSE, {"tp": 64, "device": "cuda"}, "needs 64 GPUs"),

@@ -136,6 +136,16 @@ def test_with_a_callback_or_without_the_memory_a_step_waits(
     assert capfd.readouterr().err.count("will wait for each save") == is_warned
 
 
+def test_a_snapshot_that_is_refused_ends_the_run_after_one_step_and_names_the_fix(shop):
+    refused = mock.Mock(mmap=mock.Mock(side_effect=OSError("Cannot allocate memory")))
+    with (
+        mock.patch.object(saving, "lack_of_room", return_value=None),
+        mock.patch.object(snapshot, "mmap", refused),
+        pytest.raises(RunFailed, match=r"Cannot allocate memory.*--no-background-save"),
+    ):
+        shop.train(shop.model(DENSE), save_every=5)
+
+
 def test_a_run_that_saves_only_at_its_end_takes_no_snapshot(shop):
     with mock.patch.object(saving, "Snapshot", None):
         assert whole(shop.train(shop.model(DENSE), save_every=2, stop_at=2)) == [2]

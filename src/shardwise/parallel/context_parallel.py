@@ -104,7 +104,7 @@ def context_attention(
     out_BRSUW = out.reshape(rows, ranks, tokens // rows, len(mine), width * v.shape[2])
     back = out_BRSUW.permute(1, 3, 0, 2, 4).flatten(0, 1)
     out_UBSW = trade(back, send=[len(mine)] * ranks, receive=counts)
-    return out_UBSW.permute(1, 2, 0, 3).reshape(tokens, heads, v.shape[2])
+    return out_UBSW.permute(1, 2, 0, 3).contiguous().view(tokens, heads, v.shape[2])
 
 
 declares(context_attention)(attention_rule)

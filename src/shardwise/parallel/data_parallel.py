@@ -2,6 +2,7 @@
 
 import collections
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -68,6 +69,7 @@ def shard_over_data(
         # A parameter can be in one group only, so the root takes the blocks that share any.
         is_apart = all(uses[parameter] == 1 for parameter in block.parameters())
         if is_apart and not ignored.issuperset(block.parameters()):
+            block.register_forward_hook(_own_memory)
             wrap(block, data_mesh, divisor)
     wrap(model, data_mesh, divisor)
 
@@ -77,9 +79,10 @@ def replicated(mesh: Mesh, offsets: Sequence[int]) -> Mesh:
     return Mesh(ranks=ranks, replica=len(offsets), dp=mesh.size) if len(offsets) > 1 else mesh
 
 
-def _own_memory(_module: nn.Module, _args: object, output: torch.Tensor) -> torch.Tensor:
-    """A model may add to its experts' result in place, which on a view would drop FSDP2's hook."""
-    return output.clone() if compat.is_view(output) else output
+def _own_memory(_module: nn.Module, _args: object, output: Any) -> Any:
+    """Models write to results in place. On a view that drops FSDP2's hook, or crashes torch."""
+    is_view = isinstance(output, torch.Tensor) and compat.is_view(output)
+    return output.clone() if is_view else output
 
 
 def reshard_parameters(model: nn.Module) -> None:

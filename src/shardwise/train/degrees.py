@@ -41,8 +41,8 @@ def arrange(
         splits_width = sizes.splits_expert_width
         experts = expert_mesh(replica, options.ep, options.etp, splits_width=splits_width)
     except UsageError as error:
-        within = f"In each of the {options.replicas} replicas, " * (options.replicas > 1)
-        raise UsageError(f"{within}{error}") from None
+        note = f" Here dp counts one replica's ranks, and --dp is {options.replicas} times that."
+        raise UsageError(f"{error}{note * (options.replicas > 1)}") from None
     rows, own_tokens = math.ceil(options.batch / dp), math.ceil(seq_len / cp)
     micro_batch = min(options.micro_batch or _micro_batch(rows, own_tokens, pp), rows)
     return ParallelDims(

@@ -20,7 +20,7 @@ _FP32 = 4
 
 def kept_unsharded(spec: TrainSpec, gpu_bytes: int | None) -> Unsharded:
     """`gpu_bytes` is all the memory of the smallest GPU, or None on CPUs."""
-    if spec.dims.pp > 1:  # torch's schedule keeps both after the first backward pass anyway.
+    if spec.dims.pp > 1:  # torch's schedule decides, and keeps both for three stages.
         return Unsharded.GRADIENTS
     shards, weights, gradients = _parameter_bytes(spec)
     room = _SHARE * (gpu_bytes or CPU_BYTES) - shards - _activation_bytes(spec)

@@ -169,7 +169,7 @@ def _check_fsdp(spec: TrainSpec) -> None:
     if spec.options.held_encoding and is_sharded and not compat.FSDP_TAKES_INTEGERS:
         raise UsageError(
             f"FSDP2 cannot shard quantized weights in torch {torch.__version__}. Install torch "
-            "2.12 or later, or use --tp or --pp in place of --dp."
+            "2.12 or later, or shard nothing with it: no --cp, and as many --replicas as --dp."
         )
 
 

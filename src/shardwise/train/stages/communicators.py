@@ -24,7 +24,7 @@ from shardwise.train.stages.copies import tied_ranks
 def connect(spec: TrainSpec, rank: int, device: torch.device) -> None:
     """Every rank calls it. Each takes its groups in the order of their roles, so none can hang."""
     dims = spec.dims
-    if dims.mesh.size == 1:
+    if dims.mesh.size == 1 or device.type == "meta":
         return
     for group, all_to_all in _groups(spec, rank, device.type):
         one, many = torch.zeros(1, device=device), torch.zeros(group.size(), device=device)

@@ -44,6 +44,7 @@ MOST_PARAMETERS = 40_000_000
 """Of a model that the trial will run."""
 _CPU = torch.device("cpu")
 _ROWS, _SEQ_LEN, _LORA_RANK, _SHARDS = 2, 43, 3, 5
+_SECOND_SEED = 1000
 
 
 def tried_spec(
@@ -149,7 +150,10 @@ class _Trial:
         values |= {"lora_tokens": True, "cp": _SHARDS}
 
         def fault(names: list[str]) -> str | None:
-            return self._fault(findings.survey, findings.paths, **{n: values[n] for n in names})
+            of = functools.partial(self._fault, findings.survey, findings.paths)
+            chosen = {name: values[name] for name in names}
+            # A fault shows with any weights. Rounding that one draw magnifies does not.
+            return of(**chosen) and of(**chosen, seed=_SECOND_SEED)
 
         if cause := fault(features):
             guilty = next(([name] for name in features if fault([name])), features)
@@ -195,7 +199,8 @@ class _Trial:
                 spec = TrainSpec.of(model.config, Findings(survey, paths), options, _SEQ_LEN)
                 if features.get("lora_tokens"):
                     spec = spec.with_tokens(sorted(set(rows.documents()[0][0][-3:].tolist())))
-                folder = Path(self._folder.name, f"{bool(spec.lora)} {spec.trained_token_weights}")
+                name = f"{options.seed} {bool(spec.lora)} {spec.trained_token_weights}"
+                folder = Path(self._folder.name, name)
                 if folder not in self._expected:
                     self._expected[folder] = expected_step(spec, rows, folder)
                 step = _our_step(spec, folder, rows)

@@ -112,10 +112,17 @@ class Saver:
     def _reserve_snapshot(self) -> None:
         trainer, pieces = self._trainer, list(held_pieces(self._run, self._trainer))
         cause = lack_of_room(trainer.mesh, sum(piece.tensor.nbytes for piece in pieces))
-        if cause is None:
+        if cause:
+            if trainer.rank == 0:
+                warn(f"Training will wait for each save: {cause}.")
+            return
+        try:
             self._snapshot = Snapshot(pieces, trainer.device)
-        elif trainer.rank == 0:
-            warn(f"Training will wait for each save: {cause}.")
+        except (OSError, RuntimeError) as error:
+            raise RunFailed(
+                f"Rank {trainer.rank} was refused memory for a copy of its state ({error}). Pass "
+                "--no-background-save, which needs none."
+            ) from None
 
 
 def _stages(run: Run, trainer: Trainer, pieces: list[Piece], state: dict[str, Any]) -> _Stages:

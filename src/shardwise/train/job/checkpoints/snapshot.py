@@ -33,13 +33,17 @@ class Snapshot:
     """
 
     def __init__(self, pieces: Sequence[Piece], device: torch.device) -> None:
-        self._device, self._is_pinned, self._is_closed = device, False, False
+        self._device, self._is_closed = device, False
         sizes = (-(-piece.tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for piece in pieces)
         *self._starts, size = itertools.accumulate(sizes, initial=0)
         block = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
         with contextlib.suppress(AttributeError, OSError):  # Not every system has huge pages.
             block.madvise(mmap.MADV_HUGEPAGE)
         self._memory = torch.frombuffer(block, dtype=torch.uint8)
+        if device.type == "cuda":
+            # Now, so that a refusal costs one step. In this thread, since it can hold up NCCL.
+            place = self._memory.data_ptr(), self._memory.nbytes
+            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(*place, 0))
         # The first touch of a page costs many times a copy into it.
         self._toucher = threading.Thread(target=self._touch, name="shardwise-snapshot")
         self._toucher.start()
@@ -48,11 +52,6 @@ class Snapshot:
         """The copies, which last until the next are taken. Writing them needs no device."""
         self._toucher.join()
         on_gpu, copies = self._device.type == "cuda", []
-        if on_gpu and not self._is_pinned:
-            # In this thread and between steps, since pinning can hold up NCCL's launches.
-            place = self._memory.data_ptr(), self._memory.nbytes
-            torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(*place, 0))
-            self._is_pinned = True
         for piece, start in zip(pieces, self._starts, strict=True):
             tensor = piece.tensor
             assert isinstance(tensor, torch.Tensor)
@@ -65,7 +64,7 @@ class Snapshot:
     def close(self) -> None:
         self._is_closed = True
         self._toucher.join()
-        if self._is_pinned:
+        if self._device.type == "cuda":
             torch.cuda.cudart().cudaHostUnregister(self._memory.data_ptr())
         del self._memory
 
