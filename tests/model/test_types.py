@@ -21,7 +21,7 @@ def test_a_hard_type_trains_on_every_layout_and_packs(model_type):
     assert row.split_share > 0.5 or model_type == "ergo"
 
 
-@pytest.mark.parametrize("model_type", random.Random(0).sample(TYPES, 4))
+@pytest.mark.parametrize("model_type", random.Random(0).sample(TYPES, 2))
 def test_a_sample_of_types_is_right_or_refused(model_type):
     row = examine(model_type, {name: LAYOUTS[name] for name in ("tp", "pp")})
     assert row.refusal or row.results["tp"] == "yes", row

@@ -45,8 +45,10 @@ ONE = [
     (MOE, {"replicas": 2, "cp": 3, "ep": 3}),
 ]
 EVERY = [*((family, layout) for family in (DENSE, MOE) for _, layout in BOTH), *ONE]
+# CI leaves out those that it runs in other files, or within a larger layout.
+ELSEWHERE = [{"dp": 2}, {"tp": 2}, {"pp": 2}, {"ep": 2}, {"dp": 2, "pp": 2}, {"ep": 2, "pp": 2}]
 CASES = [
-    *((*case, 3) for case in BOTH + ONE),
+    *((*case, 3) for case in BOTH + ONE if case[1] not in ELSEWHERE),
     *(pytest.param(*case, 10, marks=pytest.mark.exhaustive) for case in EVERY),
 ]
 

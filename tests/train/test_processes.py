@@ -79,8 +79,9 @@ def assert_resumes(shop, family, out):
     ("number", "send", "layout"),
     [
         (signal.SIGTERM, os.kill, {"dp": 2}),
-        (signal.SIGUSR1, os.killpg, {"pp": 2}),  # As Slurm sends it.
-        (signal.SIGINT, os.killpg, {"dp": 2}),  # As a terminal sends Ctrl-C.
+        (signal.SIGINT, os.killpg, {"pp": 2}),  # As a terminal sends Ctrl-C.
+        # As Slurm sends it.
+        pytest.param(signal.SIGUSR1, os.killpg, {"dp": 2}, marks=pytest.mark.exhaustive),
         # As a terminal that closes sends it.
         pytest.param(signal.SIGHUP, os.killpg, {"dp": 2}, marks=pytest.mark.exhaustive),
         pytest.param(signal.SIGINT, os.kill, {}, marks=pytest.mark.exhaustive),

@@ -303,8 +303,8 @@ def _arrange(
         )
     if options.cp > 1 and not findings.paths.attention:
         raise UsageError(
-            "--cp splits rows around Shardwise's attention, which cannot stand in for this "
-            "model's own. Use --tp with --sequence-parallel."
+            "--cp splits rows around Shardwise's attention, and this model runs its "
+            "own. Use --tp with --sequence-parallel."
         )
     if options.sequence_parallel and options.tp > 1 and findings.survey.has_custom_function:
         raise UsageError(
