@@ -56,13 +56,13 @@ def pairs(count, seed=0):
 
 def _as_on_a_cluster(function):
     """No communicator is new once there are weights, and only the world has one for objects."""
-    module, known = sys.modules["shardwise.train.trainer"], set()
+    module, before_weights = sys.modules["shardwise.train.trainer"], []
 
     def communicators():
         return {event.communicator for event in log if isinstance(event, Call)}
 
     def build_stage(*args, real=module.build_stage):
-        known.update(communicators())
+        before_weights.append(communicators())
         return real(*args)
 
     with (
@@ -71,7 +71,8 @@ def _as_on_a_cluster(function):
         mock.patch.object(dist, "all_gather_object", wraps=dist.all_gather_object) as gather,
     ):
         result = function()
-    assert not known or communicators() == known, communicators() - known
+    if before_weights:  # The export builds no stage.
+        assert not (late := communicators() - before_weights[0]), late
     assert all(call.kwargs["group"] is dist.group.WORLD for call in gather.call_args_list)
     return result, of_all_ranks(log)
 

@@ -53,8 +53,7 @@ def test_each_kind_of_model_on_each_layout(shop, model_type):
         through(shop, model, [layout], eval_data=(shop.held_out,))
 
 
-def test_a_hybrid_with_more_ranks_than_a_short_row_has_tokens_to_share(shop, capfd):
-    """Unpacked rows are cut to their length, so the last ranks get nothing but padding."""
+def test_a_hybrid_on_unpacked_rows_is_right_and_says_where_cp_saves_nothing(shop, capfd):
     model = store_tiny("lfm2", shop.new_folder())
     through(shop, model, [{"cp": 3}], pack=False, lora=2)
     assert "--cp saves no memory or time in conv" in capfd.readouterr().out
