@@ -152,8 +152,10 @@ class _Trial:
         def fault(names: list[str]) -> str | None:
             of = functools.partial(self._fault, findings.survey, findings.paths)
             chosen = {name: values[name] for name in names}
-            # A fault shows with any weights. Rounding that one draw magnifies does not.
-            return of(**chosen) and of(**chosen, seed=_SECOND_SEED)
+            cause = of(**chosen)
+            # Shards sum in another order. A fault shows with any weights, and a draw that
+            # magnifies such rounding does not recur.
+            return of(**chosen, seed=_SECOND_SEED) if cause and names == ["cp"] else cause
 
         if cause := fault(features):
             guilty = next(([name] for name in features if fault([name])), features)
